@@ -1,0 +1,34 @@
+PYTHON ?= python3
+TESTBED ?= /opt/runnerd-testbed
+VENV := .venv
+BIN := $(VENV)/bin
+RUNNER := $(wildcard $(TESTBED)/runner/lib/actions-runner)
+
+.PHONY: demo test lint check-install testbed
+
+# With the testbed installed, the demo uses GitHub's real runner.
+demo: $(VENV)/installed
+	$(BIN)/runnerd demo $(if $(RUNNER),--runner-dir $(RUNNER))
+
+test: $(VENV)/installed
+	TESTBED=$(TESTBED) tests/testbed/isolate.sh $(BIN)/pytest --numprocesses 3 $(ARGS)
+
+lint: $(VENV)/installed
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Installs a wheel, and then the last commit by its git URL, and runs the demo of each.
+check-install: $(VENV)/installed
+	tests/check-install.sh $(abspath $(BIN))/python
+
+# Needs root.
+testbed:
+	tests/testbed/install.sh $(TESTBED)
+
+$(VENV)/installed: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "runnerd needs Python 3.11 or later; name one, as in: make PYTHON=python3.12 $(MAKECMDGOALS)")'
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@

@@ -1,0 +1,81 @@
+"""Installs this package on a machine, then becomes the relay.
+
+The daemon sends this file's text as the first thing to run, so it imports no sibling.
+"""
+
+import compileall
+import grp
+import importlib
+import os
+import pwd
+import shutil
+import stat
+import sys
+import tempfile
+from typing import Dict
+
+PACKAGE = "runnerd_agent"
+_MAIN = """\
+import os, sys
+sys.path.insert(0, os.path.dirname(os.path.abspath(__file__)))
+from runnerd_agent.supervisor import main
+main(sys.argv[1])
+"""
+
+
+def install(work_dir: str, digest: str, sources: Dict[str, str]) -> str:
+    """Make sure that the bundle is whole, as a scratch purge may have been at it."""
+    os.makedirs(work_dir, 0o700, exist_ok=True)
+    _require_safe(work_dir)
+    cache = os.path.join(work_dir, "cache")
+    os.makedirs(cache, 0o700, exist_ok=True)
+    if os.lstat(cache).st_uid != os.getuid():
+        raise OSError("{} belongs to someone else; choose another work_dir".format(cache))
+
+    home = os.path.join(cache, "agent-" + digest)
+    files = {os.path.join(PACKAGE, name): text for name, text in sources.items()}
+    files["main.py"] = _MAIN
+    missing = [name for name in files if not os.path.exists(os.path.join(home, name))]
+    if missing:
+        os.makedirs(os.path.join(home, PACKAGE), 0o700, exist_ok=True)
+        staging = tempfile.mkdtemp(dir=cache)
+        try:
+            for name in missing:
+                with open(os.path.join(staging, "file"), "w", encoding="utf-8") as file:
+                    file.write(files[name])
+                os.rename(file.name, os.path.join(home, name))
+        finally:
+            shutil.rmtree(staging)
+        compileall.compile_dir(home, quiet=2)
+    return home
+
+
+def _require_safe(work_dir: str) -> None:
+    """Whoever can rename things in work_dir can have their code run under this account."""
+    info = os.stat(work_dir)
+    shared = info.st_mode & stat.S_IWOTH or (
+        info.st_mode & stat.S_IWGRP and not _is_own_group(info.st_gid)
+    )
+    if info.st_uid not in (0, os.getuid()) or (shared and not info.st_mode & stat.S_ISVTX):
+        raise OSError(
+            "other users can write to {}; set work_dir to a directory of your own, "
+            "or run: chmod go-w {}".format(work_dir, work_dir)
+        )
+
+
+def _is_own_group(gid: int) -> bool:
+    try:
+        return grp.getgrgid(gid).gr_name == pwd.getpwuid(os.getuid()).pw_name
+    except KeyError:
+        return False
+
+
+def boot(work_dir: str, digest: str, sources: Dict[str, str]) -> None:
+    os.umask(0o077)
+    work_dir = os.path.expanduser(work_dir)
+    try:
+        sys.path.insert(0, install(work_dir, digest, sources))
+    except OSError as error:
+        sys.exit("cannot use work_dir: {}".format(error))
+    relay = importlib.import_module(PACKAGE + ".relay")
+    relay.main(work_dir, lambda: install(work_dir, digest, sources))

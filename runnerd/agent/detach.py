@@ -1,0 +1,69 @@
+"""Agents on a plain host: starting them so that they outlive the relay, and ending them."""
+
+import functools
+import os
+import pwd
+import signal
+import subprocess
+import time
+from typing import List
+
+from . import commands, processes
+from .mailbox import LOG, Mailbox
+
+_SCOPE = ["systemd-run", "--user", "--scope", "--quiet", "--collect"]
+_GRACE = 40
+
+
+@functools.lru_cache(maxsize=None)
+def _launcher() -> List[str]:
+    """A scope of the user's manager survives a logout, but only where lingering is on."""
+    if not os.path.exists("/var/lib/systemd/linger/" + user_name()):
+        return []
+    os.environ.setdefault("XDG_RUNTIME_DIR", "/run/user/{}".format(os.getuid()))
+    return _SCOPE if commands.run([*_SCOPE, "true"], 10).code == 0 else []
+
+
+def user_name() -> str:
+    try:
+        return pwd.getpwuid(os.getuid()).pw_name
+    except KeyError:
+        return str(os.getuid())
+
+
+def start(mailbox: Mailbox, script: str) -> "subprocess.Popen[bytes]":
+    path = os.path.join(mailbox.path, "start.sh")
+    with open(path, "w", encoding="utf-8") as file:
+        file.write(script)
+    with open(os.path.join(mailbox.path, LOG), "ab") as log:
+        child = subprocess.Popen(
+            [*_launcher(), "bash", path],
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            cwd="/",
+            start_new_session=True,
+        )
+    mailbox.record_process(child.pid)
+    return child
+
+
+def living(mailbox: Mailbox) -> List[int]:
+    """The agent's process and its runner's. A job goes on even if its agent was killed."""
+    try:
+        recorded = mailbox.recorded_processes()
+    except FileNotFoundError:  # the mailbox was purged, which says nothing of the processes
+        return processes.tagged(os.path.basename(mailbox.path))
+    return list({identity.pid for identity in recorded if processes.is_alive(identity)})
+
+
+def end(mailbox: Mailbox) -> None:
+    for pid in living(mailbox):
+        processes.send(pid, signal.SIGTERM)
+    deadline = time.monotonic() + _GRACE
+    while living(mailbox) and time.monotonic() < deadline:
+        time.sleep(0.02)
+    allocation = os.path.basename(mailbox.path)
+    survivors = processes.kill_all(lambda: living(mailbox) + processes.tagged(allocation))
+    if survivors:
+        raise OSError("processes {} cannot be killed".format(sorted(set(survivors))))

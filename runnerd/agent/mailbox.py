@@ -1,0 +1,98 @@
+"""An allocation's private directory, through which daemon and agent talk.
+
+Each message is a new file that appears by rename. No name is used twice, because a network
+filesystem may go on serving a name's old content.
+"""
+
+import contextlib
+import json
+import os
+import time
+from typing import Iterator, List, Optional, Tuple
+
+from . import files, messages, processes
+
+LOG = "agent.log"
+
+
+def scratch_path(scratch_dir: str, allocation: str) -> str:
+    """Where an allocation's runners live. It is beside the mailbox, never in it."""
+    return os.path.join(scratch_dir, allocation + ".scratch")
+
+
+class Mailbox:
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self._reports = 0
+
+    def _file(self, name: str) -> str:
+        return os.path.join(self.path, name)
+
+    def _names(self, prefix: str) -> List[str]:
+        return sorted(name for name in os.listdir(self.path) if name.startswith(prefix))
+
+    def _read(self, name: str) -> str:
+        return files.read(self._file(name), messages.MAX_MESSAGE)
+
+    # The relay's side
+
+    def create(self, spec: str) -> None:
+        os.mkdir(self.path, 0o700)
+        files.publish(self._file("spec"), spec)
+
+    def put_order(self, order: str) -> None:
+        name = "order-{:017.6f}-{}".format(time.time(), os.urandom(4).hex())
+        files.publish(self._file(name), order)
+
+    def newest_report(self, after: str) -> Optional[Tuple[str, str]]:
+        """The name and text of the newest report, if it is newer than the one named."""
+        names = self._names("report-")
+        if not names or names[-1] <= after:
+            return None
+        return names[-1], self._read(names[-1])
+
+    def log_tail(self) -> str:
+        try:
+            return files.read(self._file(LOG), 2000, tail=True)
+        except OSError:
+            return ""
+
+    def recorded_processes(self) -> List[processes.Identity]:
+        return [
+            processes.Identity(*json.loads(self._read(name))) for name in self._names("process-")
+        ]
+
+    # Both sides
+
+    def record_process(self, pid: int) -> None:
+        """The allocation lives as long as one of the processes recorded here."""
+        identity = processes.identify(pid)
+        if identity:
+            files.publish(self._file("process-" + os.urandom(4).hex()), json.dumps(identity))
+
+    # The agent's side
+
+    def claim(self) -> bool:
+        """Only the first agent gets a mailbox, so a repeated start does no harm."""
+        try:
+            os.mkdir(self._file("claimed"))
+        except FileExistsError:
+            return False
+        return True
+
+    def spec(self) -> messages.Spec:
+        spec = messages.decode(self._read("spec"))
+        if not isinstance(spec, messages.Spec):
+            raise ValueError("the mailbox has no spec")
+        return spec
+
+    def take_orders(self) -> Iterator[messages.Message]:
+        for name in self._names("order-"):
+            text = self._read(name)
+            os.unlink(self._file(name))  # it may hold a credential
+            with contextlib.suppress(ValueError):  # an order of a newer daemon's
+                yield messages.decode(text)
+
+    def put_report(self, report: messages.Report) -> None:
+        self._reports += 1
+        files.publish(self._file("report-{:08}".format(self._reports)), messages.encode(report))

@@ -1,0 +1,107 @@
+"""Finding and ending this allocation's processes, and no others."""
+
+import contextlib
+import ctypes
+import os
+import signal
+import time
+from typing import Callable, Dict, List, NamedTuple, Optional
+
+# Marks a runner's processes, so that they can be found even if their agent was killed.
+TAG = "RUNNERD_ALLOCATION"
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+class Identity(NamedTuple):
+    """A process id alone may be reused, above all after a reboot."""
+
+    pid: int
+    started: str
+    boot: str
+
+
+def _stat(pid: int) -> Optional[List[bytes]]:
+    """The fields after the command's name, or None if the process is dead."""
+    try:
+        with open("/proc/{}/stat".format(pid), "rb") as file:
+            fields = file.read().rpartition(b")")[2].split()
+    except (FileNotFoundError, ProcessLookupError, PermissionError):
+        return None
+    # A process whose first thread has ended shows as a zombie while its others run.
+    dead = not fields or (fields[0] in (b"Z", b"X") and int(fields[17]) <= 1)
+    return None if dead else fields
+
+
+def _pids() -> List[int]:
+    return [int(name) for name in os.listdir("/proc") if name.isdigit()]
+
+
+def identify(pid: int) -> Optional[Identity]:
+    fields = _stat(pid)
+    if fields is None:
+        return None
+    with open("/proc/sys/kernel/random/boot_id") as file:
+        return Identity(pid, fields[19].decode(), file.read().strip())
+
+
+def is_alive(identity: Identity) -> bool:
+    return identify(identity.pid) == identity
+
+
+def adopt_orphans() -> None:
+    """Make detached grandchildren our own children, so that none can slip away."""
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def reap() -> Dict[int, int]:
+    """The exit codes of children that have ended, negative for a signal."""
+    codes = {}
+    with contextlib.suppress(ChildProcessError):
+        while True:
+            pid, status = os.waitpid(-1, os.WNOHANG)
+            if not pid:
+                break
+            codes[pid] = -os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
+    return codes
+
+
+def descendants() -> List[int]:
+    children: Dict[int, List[int]] = {}
+    for pid in _pids():
+        fields = _stat(pid)
+        if fields:
+            children.setdefault(int(fields[1]), []).append(pid)
+    found = children.pop(os.getpid(), [])
+    for pid in found:
+        found.extend(children.pop(pid, []))
+    return found
+
+
+def tagged(allocation: str) -> List[int]:
+    entry = "{}={}".format(TAG, allocation).encode()
+    found = []
+    for pid in _pids():
+        with contextlib.suppress(OSError):
+            if os.stat("/proc/{}".format(pid)).st_uid == os.getuid():
+                with open("/proc/{}/environ".format(pid), "rb") as file:
+                    if entry in file.read().split(b"\0"):
+                        found.append(pid)
+    return found
+
+
+def send(pid: int, signum: int) -> None:
+    """Signal a process or, for a negative id, a group. It may be gone already."""
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.kill(pid, signum)
+
+
+def kill_all(find: Callable[[], List[int]], timeout: float = 10) -> List[int]:
+    """Kill until `find` finds no more, since a process may fork meanwhile. Returns survivors."""
+    deadline = time.monotonic() + timeout
+    pids = find()
+    while pids and time.monotonic() < deadline:
+        for pid in pids:
+            send(pid, signal.SIGKILL)
+        time.sleep(0.02)
+        pids = find()
+    return pids

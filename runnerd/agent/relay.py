@@ -1,0 +1,166 @@
+"""The daemon's one process on a machine. It serves framed JSON on stdin and stdout.
+
+Each request has a thread of its own, so a hung mount or a long pull delays nothing else.
+"""
+
+import contextlib
+import os
+import select
+import sys
+import threading
+from typing import Any, Callable, Dict, List, Optional
+
+from . import cache, commands, detach, files, messages
+from .doorbell import Doorbell
+from .mailbox import Mailbox, scratch_path
+
+_POLL_INTERVAL = 0.5
+_LISTINGS_PER_SECOND = 100  # to spare a shared filesystem when very many allocations wait
+
+
+class Relay:
+    def __init__(self, work_dir: str, install: Callable[[], str], output: int) -> None:
+        self._work_dir = work_dir
+        self._cache = os.path.join(work_dir, "cache")
+        self._install = install
+        self._output = os.fdopen(output, "wb")
+        self._sending = threading.Lock()
+        self._looking = threading.Lock()
+        self._doorbell = Doorbell()
+        self._watched: Dict[str, str] = {}  # allocation -> the last report passed on
+        self._any_watched = threading.Event()
+
+    def send(self, **fields: Any) -> None:
+        data = messages.frame(fields)
+        with self._sending, contextlib.suppress(BrokenPipeError):
+            self._output.write(data)
+            self._output.flush()
+
+    def serve(self, request: Dict[str, Any]) -> None:
+        try:
+            result = getattr(self, "do_" + request["op"])(**request["args"])
+        except Exception as error:
+            self.send(id=request["id"], error=str(error) or type(error).__name__)
+        else:
+            self.send(id=request["id"], result=result)
+
+    def watch_forever(self) -> None:
+        while True:
+            self._any_watched.wait()
+            interval = max(_POLL_INTERVAL, len(self._watched) / _LISTINGS_PER_SECOND)
+            select.select([self._doorbell], [], [], interval)
+            self._doorbell.clear()
+            self._look()
+
+    def _mailbox(self, allocation: str) -> Mailbox:
+        return Mailbox(os.path.join(self._work_dir, allocation))
+
+    def do_run(self, argv: List[str], timeout: float, stdin: str, env: Dict[str, str]) -> Any:
+        result = commands.run(argv, timeout, stdin, env)
+        if len(result.stdout) + len(result.stderr) > messages.MAX_FRAME // 8:
+            raise OSError("{} printed too much".format(argv[0]))
+        return result
+
+    def do_exists(self, path: str) -> bool:
+        return os.path.exists(path)
+
+    def do_pull(self, **args: Any) -> str:
+        self._install()
+        return cache.pull_image(self._cache, **args)
+
+    def do_download(self, **args: Any) -> str:
+        self._install()
+        return cache.download_runner(self._cache, **args)
+
+    def do_open(self, allocation: str, spec: str) -> None:
+        self._install()
+        self._mailbox(allocation).create(spec)
+        self._watch([allocation])
+
+    def do_order(self, allocation: str, order: str) -> None:
+        self._mailbox(allocation).put_order(order)
+
+    def do_watch(self, allocations: List[str]) -> None:
+        self._watch(allocations)
+        self._look()
+
+    def _watch(self, allocations: List[str]) -> None:
+        for allocation in allocations:
+            self._doorbell.watch(self._mailbox(allocation).path)
+            self._watched.setdefault(allocation, "")
+        self._any_watched.set()
+
+    def _look(self) -> None:
+        """Pass on every new report."""
+        with self._looking:
+            self._any_watched.clear()
+            for allocation, last in list(self._watched.items()):
+                with contextlib.suppress(OSError):  # not there yet, or no longer
+                    found = self._mailbox(allocation).newest_report(last)
+                    if found:
+                        self._watched[allocation] = found[0]
+                        self.send(event="report", allocation=allocation, report=found[1])
+            if self._watched:
+                self._any_watched.set()
+
+    def do_log(self, allocation: str) -> str:
+        return self._mailbox(allocation).log_tail()
+
+    def do_remove(self, allocation: str, scratch_dir: str) -> Optional[str]:
+        """Returns what stood in the way, if anything."""
+        with self._looking:
+            self._watched.pop(allocation, None)
+        problem = None
+        for path in (self._mailbox(allocation).path, scratch_path(scratch_dir, allocation)):
+            try:
+                files.remove_tree(path)
+            except OSError as error:
+                problem = "{} was left behind: {}".format(path, error)
+        return problem
+
+    def do_start(self, allocation: str, script: str) -> int:
+        child = detach.start(self._mailbox(allocation), script)
+
+        def announce_exit() -> None:
+            child.wait()
+            self.send(event="exit", allocation=allocation)
+
+        _in_background(announce_exit)
+        return child.pid
+
+    def do_alive(self, allocations: List[str]) -> List[str]:
+        return [name for name in allocations if detach.living(self._mailbox(name))]
+
+    def do_end(self, allocation: str) -> None:
+        detach.end(self._mailbox(allocation))
+
+
+def _in_background(function: Callable[..., None], *args: Any) -> None:
+    threading.Thread(target=function, args=args, daemon=True).start()
+
+
+def main(work_dir: str, install: Callable[[], str]) -> None:
+    relay = Relay(work_dir, install, os.dup(1))
+    agent = os.path.join(install(), "main.py")
+    # Nothing else may write into the stream of frames.
+    with open(os.devnull, "wb") as null:
+        os.dup2(null.fileno(), 1)
+        os.dup2(null.fileno(), 2)
+    os.chdir("/")
+    relay.send(
+        event="hello",
+        home=os.path.expanduser("~"),
+        user=detach.user_name(),
+        arch=os.uname().machine,
+        work_dir=work_dir,
+        agent=agent,
+    )
+    _in_background(relay.watch_forever)
+    try:
+        for line in sys.stdin.buffer:
+            request = messages.unframe(line)
+            if request:
+                _in_background(relay.serve, request)
+    finally:
+        commands.abandon()
+        os._exit(0)  # a thread may be stuck on a hung mount

@@ -1,0 +1,153 @@
+"""One runner, from its start until nothing of it is left."""
+
+import collections
+import contextlib
+import os
+import re
+import signal
+import time
+from typing import Deque, List, Optional
+
+from . import files, launch, messages, processes
+from .guard import Arrival, Guard
+
+IDLE_GRACE = 120  # lets a living daemon deregister an idle runner first
+_HANDOVER = 2  # for a job that was assigned just before the runner was deregistered
+_REFUSAL_GRACE = 15  # for the runner to send GitHub the log that says why
+_TERM_GRACE = 20
+_STATUS_LINE = re.compile(r"^[\d-]+ [\d:]+Z: (.*)")
+_RESULT = re.compile(r"^Job .* completed with result: (\w{1,20})$")
+
+
+class Runner:
+    def __init__(self, spec: messages.Spec, order: messages.Start, directory: str) -> None:
+        self.name = order.runner
+        self.state = messages.STARTING
+        self.reason = ""
+        self.connected = False
+        self.took_job = False
+        self.stopping = False  # by the daemon's order
+        self.timed_out = False
+        self.arrival: Optional[Arrival] = None
+        self._spec = spec
+        self._directory = directory
+        self._result = ""
+        self._pending = b""
+        self._tail: Deque[str] = collections.deque(maxlen=3)
+        self._terminated = False
+        self.deadline = time.monotonic() + spec.idle_timeout + IDLE_GRACE
+
+        launch.lay_out(directory)
+        self._guard = Guard(os.path.join(directory, "control"), order)
+        self._process = launch.start(spec, order, directory)
+        assert self._process.stdout
+        self._output = self._process.stdout
+        os.set_blocking(self._output.fileno(), False)
+        self.pid = self._process.pid
+
+    def descriptors(self) -> List[int]:
+        """What to wait on before the next step."""
+        output = [] if self._output.closed else [self._output.fileno()]
+        return output + ([] if self.arrival else [self._guard.fileno()])
+
+    def step(self) -> None:
+        code = processes.reap().get(self.pid)
+        self._read_output()
+        if code is not None:
+            self._finish(code)
+            return
+        if not self.arrival and not self._terminated:
+            self.arrival = self._guard.answer()
+            if self.arrival:
+                self._note_job()
+                if self.arrival.refusal:
+                    self.reason = "its job was refused: " + self.arrival.refusal
+                    self.deadline = time.monotonic() + _REFUSAL_GRACE
+        if time.monotonic() >= self.deadline:
+            self._enforce_deadline()
+
+    def stop_unless_busy(self) -> None:
+        if not self.took_job and not self._terminated:
+            self.stopping = True
+            self.deadline = min(self.deadline, time.monotonic() + _HANDOVER)
+
+    def terminate(self, reason: str) -> None:
+        if not self._terminated:
+            self._terminated = True
+            self.reason = self.reason or reason
+            self.deadline = time.monotonic() + _TERM_GRACE
+            processes.send(-self.pid, signal.SIGTERM)
+
+    def _enforce_deadline(self) -> None:
+        if self._terminated:
+            processes.kill_all(processes.descendants)
+            self._finish(-signal.SIGKILL)
+        elif self.stopping:
+            self.terminate("stopped")
+        else:
+            self.timed_out = True
+            if self.took_job:
+                self.terminate("its job ran past job_timeout")
+            elif self.connected:
+                self.terminate("no job came within idle_timeout")
+            else:
+                self.terminate("the runner did not connect to GitHub: " + "; ".join(self._tail))
+
+    def _note_job(self) -> None:
+        if not self.took_job:
+            self.took_job = self.connected = True
+            self.stopping = False
+            self.state = messages.BUSY
+            if not self._terminated:
+                self.deadline = time.monotonic() + self._spec.job_timeout
+
+    def _read_output(self) -> None:
+        if self._output.closed:
+            return
+        with contextlib.suppress(BlockingIOError):
+            data = os.read(self._output.fileno(), 65536)
+            if not data:
+                self._output.close()
+            *lines, rest = (self._pending + (data or b"\n")).split(b"\n")
+            self._pending = rest[:4096]
+            for line in lines:
+                self._read_line(line[:4096].decode(errors="replace").strip())
+
+    def _read_line(self, line: str) -> None:
+        if line and "Connected to GitHub" not in line:  # printed even when it is not
+            self._tail.append(line[:300])
+        match = _STATUS_LINE.match(line)
+        status = match.group(1) if match else ""
+        result = _RESULT.match(status)
+        if status == "Listening for Jobs" and not self.connected:
+            self.connected = True
+            self.state = messages.IDLE
+        elif status.startswith("Running job:"):
+            self._note_job()
+        elif result:
+            self._result = result.group(1).lower()
+
+    def _finish(self, code: int) -> None:
+        self._process.returncode = code
+        problems = []
+        if processes.kill_all(processes.descendants):
+            problems.append("some of its processes cannot be killed")
+        processes.reap()
+        self._read_output()  # for a last line without an end
+        self._output.close()
+        self._guard.close()
+        try:
+            files.remove_tree(self._directory)
+        except OSError as error:
+            problems.append("its workspace was left behind: {}".format(error))
+        self.reason = "; ".join([self.reason or self._explain(code), *problems])
+        self.state = messages.ENDED
+
+    def _explain(self, code: int) -> str:
+        """The exit code says little: it is 0 after a failed job and after some fatal errors."""
+        if self._result:
+            return "its job " + self._result.replace("canceled", "was cancelled")
+        if self.stopping:
+            return "stopped"
+        when = "during its job" if self.took_job else "before any job"
+        return "the runner exited with code {} {}: {}".format(code, when, "; ".join(self._tail))

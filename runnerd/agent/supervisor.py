@@ -1,0 +1,174 @@
+"""The agent: it holds an allocation, obeys its mailbox and keeps its own deadlines.
+
+It needs no daemon to finish a job or to give idle hardware back.
+"""
+
+import contextlib
+import os
+import select
+import signal
+import sys
+import time
+from typing import Any, Optional, Set
+
+from . import containers, files, messages, processes
+from .doorbell import Doorbell
+from .mailbox import Mailbox, scratch_path
+from .runner import Runner
+
+# How often to look for orders that inotify cannot see.
+_POLL_WHILE_READY = 0.2
+_POLL_WHILE_OCCUPIED = 2.0
+
+
+class Supervisor:
+    def __init__(self, mailbox: Mailbox) -> None:
+        self._mailbox = mailbox
+        self._spec = mailbox.spec()
+        self._scratch = scratch_path(self._spec.scratch_dir, self._spec.allocation)
+        self._runner: Optional[Runner] = None
+        self._stopped: Set[str] = set()
+        self._last_start = time.monotonic() + self._spec.start_window
+        self._ready_until = 0.0
+        self._signalled = False
+        self._sent: Optional[messages.Report] = None
+        node = os.environ.get("SLURMD_NODENAME") or os.uname().nodename
+        self._report = messages.Report(messages.READY, node, os.uname().machine)
+
+        self._doorbell = Doorbell()
+        self._doorbell.watch(mailbox.path)
+        self._wakeup, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(writer)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        for signum in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            signal.signal(signum, self._on_signal)
+
+    def run(self) -> None:
+        try:
+            self._prepare()
+            while self._report.state != messages.EXITED:
+                self._send()
+                self._wait()
+                self._step()
+        except Exception as error:
+            self._exit("the agent failed on {}: {}".format(self._report.node, error), failed=True)
+        processes.kill_all(processes.descendants)
+        with contextlib.suppress(OSError):  # the daemon tries again, and reports it
+            files.remove_tree(self._scratch)
+        self._send()
+
+    def _prepare(self) -> None:
+        if self._spec.engine:
+            containers.check(self._spec)
+        os.makedirs(self._spec.scratch_dir, 0o700, exist_ok=True)
+        os.mkdir(self._scratch, 0o700)
+        self._become_ready()
+
+    def _on_signal(self, *_: Any) -> None:
+        self._signalled = True
+
+    def _wait(self) -> None:
+        descriptors = [self._doorbell.fileno(), self._wakeup]
+        if self._runner:
+            descriptors += self._runner.descriptors()
+            timeout = min(_POLL_WHILE_OCCUPIED, self._runner.deadline - time.monotonic())
+        else:
+            timeout = _POLL_WHILE_READY
+        select.select(descriptors, [], [], max(timeout, 0))
+        self._doorbell.clear()
+        with contextlib.suppress(BlockingIOError):
+            os.read(self._wakeup, 4096)
+
+    def _step(self) -> None:
+        if self._runner:
+            if self._signalled:
+                self._runner.terminate("its allocation was ended from outside")
+            self._runner.step()
+            self._follow(self._runner)
+        elif self._signalled:
+            self._exit("it was ended from outside")
+        if self._report.state != messages.EXITED:
+            self._obey()
+        if self._report.state == messages.READY and time.monotonic() > self._ready_until:
+            self._exit("no credential came in time")
+
+    def _obey(self) -> None:
+        orders = []
+        try:
+            for order in self._mailbox.take_orders():
+                orders.append(order)
+        except OSError:  # a filesystem's hiccup is no reason to end anything
+            if not os.path.lexists(self._mailbox.path) and not self._runner:
+                self._exit("its mailbox is gone")
+                return
+        for order in orders:
+            if isinstance(order, messages.Stop):
+                self._stop(order.runner)
+            elif isinstance(order, messages.Start):
+                self._start(order)
+
+    def _start(self, order: messages.Start) -> None:
+        if self._runner or order.runner in self._stopped:
+            return
+        self._runner = Runner(self._spec, order, os.path.join(self._scratch, order.runner))
+        with contextlib.suppress(OSError):
+            self._mailbox.record_process(self._runner.pid)
+        self._follow(self._runner)
+
+    def _stop(self, name: str) -> None:
+        self._stopped.add(name)  # its start may still be on the way
+        if self._runner and self._runner.name == name:
+            self._runner.stop_unless_busy()
+        elif not self._runner and self._report.runner != name:
+            self._update(runner=name, runner_state=messages.ENDED, runner_reason="never started")
+
+    def _follow(self, runner: Runner) -> None:
+        self._update(
+            state=messages.OCCUPIED,
+            runner=runner.name,
+            runner_state=runner.state,
+            runner_reason=runner.reason,
+            took_job=runner.took_job,
+            repository=runner.arrival.repository if runner.arrival else "",
+            run_id=runner.arrival.run_id if runner.arrival else 0,
+        )
+        if runner.state != messages.ENDED:
+            return
+        self._runner = None
+        if self._signalled or runner.took_job:
+            self._exit(runner.reason)
+        elif runner.stopping or (runner.connected and not runner.timed_out):
+            self._become_ready()  # no job touched it, so another scope's runner may follow
+        else:
+            self._exit(runner.reason, failed=not runner.connected)
+
+    def _become_ready(self) -> None:
+        self._ready_until = min(time.monotonic() + self._spec.ready_timeout, self._last_start)
+        self._update(state=messages.READY)
+
+    def _exit(self, reason: str, failed: bool = False) -> None:
+        self._update(state=messages.EXITED, reason=reason, failed=failed)
+
+    def _update(self, **changes: Any) -> None:
+        self._report = self._report._replace(**changes)
+
+    def _send(self) -> None:
+        if self._report != self._sent:
+            with contextlib.suppress(OSError):  # a full disk: the next step tries again
+                self._mailbox.put_report(self._report)
+                self._sent = self._report
+
+
+def main(path: str) -> None:
+    os.umask(0o077)
+    os.chdir("/")
+    mailbox = Mailbox(path)
+    try:
+        if not mailbox.claim():
+            sys.exit("this allocation has had its agent already")
+        mailbox.record_process(os.getpid())
+        processes.adopt_orphans()
+        supervisor = Supervisor(mailbox)
+    except (OSError, ValueError) as error:
+        sys.exit("cannot use the mailbox: {}".format(error))
+    supervisor.run()

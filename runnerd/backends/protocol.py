@@ -1,0 +1,42 @@
+"""What every backend does."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from runnerd.config.pools import Pool
+from runnerd.link.machine import Machine
+from runnerd.model import Allocation, Fault, Sighting
+
+
+class BackendError(Exception):
+    """The outcome is unclear: the operation may have taken effect."""
+
+
+class Rejected(BackendError):
+    """The backend said no, and holds nothing."""
+
+    def __init__(self, message: str, fault: Fault) -> None:
+        super().__init__(message)
+        self.fault = fault
+
+
+@dataclass(frozen=True)
+class Observation:
+    sightings: dict[str, Sighting] = field(default_factory=dict)  # what is missing is unknown
+    problem: str = ""
+
+
+class Backend(Protocol):
+    rest: float  # the least time between two observations of anything
+
+    def machine(self, allocation: Allocation) -> Machine:
+        """Where the allocation's mailbox is. Raises BackendError if it left the config."""
+
+    async def request(self, allocation: Allocation, pool: Pool) -> str:
+        """Have the agent started on the mailbox, which is open. Returns the backend's own id."""
+
+    async def observe(self, allocations: Sequence[Allocation]) -> Observation: ...
+
+    async def release(self, allocation: Allocation) -> None:
+        """Returns only once it is certain to end. Safe to repeat."""

@@ -1,0 +1,96 @@
+"""A Slurm cluster. An allocation is a batch job whose one step is the agent."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+
+from runnerd.backends import slurm_commands as commands
+from runnerd.backends.protocol import BackendError, Observation, Rejected
+from runnerd.config.backends import SlurmBackend
+from runnerd.config.pools import Pool
+from runnerd.link.channel import LinkError
+from runnerd.link.link import RelayError
+from runnerd.link.machine import Machine
+from runnerd.model import Allocation, Presence, Sighting
+
+_TIMEOUT = 90
+_COMMANDS_AT_ONCE = 4
+# A controller that was stalled may still act on a submission that timed out.
+_SETTLE = 30.0
+_EXIT_GRACE = 1.0
+
+
+class Slurm:
+    def __init__(self, config: SlurmBackend, machine: Machine) -> None:
+        self.rest = config.poll_interval
+        self._machine = machine
+        self._turns = asyncio.Semaphore(_COMMANDS_AT_ONCE)
+        self._missing_since: dict[str, float] = {}
+
+    def machine(self, allocation: Allocation) -> Machine:
+        return self._machine
+
+    async def request(self, allocation: Allocation, pool: Pool) -> str:
+        facts = await self._machine.facts()
+        argv = commands.sbatch(allocation.name, f"{facts.work_dir}/{allocation.name}", pool)
+        script = await self._machine.agent_script(allocation.name, commands.LAUNCHER)
+        async with self._turns:
+            result = await self._machine.command(argv, _TIMEOUT, stdin=script)
+        if result.code == 0 and (handle := commands.parse_handle(result.stdout)):
+            return handle
+        words = commands.complaint(result.stderr or result.stdout)
+        if fault := commands.parse_rejection(result.code, result.stderr):
+            raise Rejected(f"sbatch: {words}", fault)
+        raise BackendError(f"sbatch gave no clear answer: {words}")
+
+    async def observe(self, allocations: Sequence[Allocation]) -> Observation:
+        by_cluster: dict[str, list[str]] = {}
+        for allocation in allocations:
+            cluster = commands.cluster_of(allocation.handle)
+            by_cluster.setdefault(cluster, []).append(allocation.name)
+        sightings: dict[str, Sighting] = {}
+        try:
+            for cluster, names in by_cluster.items():
+                for row in await self._list(names, cluster):
+                    if row.name not in sightings or row.sighting.presence is Presence.PRESENT:
+                        sightings[row.name] = row.sighting
+            await self._machine.collect_reports()  # an agent's last words come before its absence
+        except (BackendError, LinkError, RelayError) as error:
+            return Observation(problem=str(error))
+        return Observation(sightings | self._confirm_missing(allocations, sightings))
+
+    async def _list(self, names: list[str], cluster: str) -> list[commands.Row]:
+        argv = commands.squeue((await self._machine.facts()).user, names, cluster)
+        result = await self._machine.command(argv, _TIMEOUT, env=commands.SQUEUE_ENV)
+        if result.code != 0:
+            raise BackendError(f"squeue: {commands.complaint(result.stderr)}")
+        return commands.parse_rows(result.stdout, cluster)
+
+    def _confirm_missing(
+        self, allocations: Sequence[Allocation], seen: dict[str, Sighting]
+    ) -> dict[str, Sighting]:
+        """One listing without it proves nothing. Two, some time apart, do."""
+        now = time.monotonic()
+        self._missing_since = {
+            a.name: self._missing_since.get(a.name, now) for a in allocations if a.name not in seen
+        }
+        return {
+            name: Sighting(Presence.GONE, "Slurm does not know it")
+            for name, since in self._missing_since.items()
+            if now - since >= _SETTLE
+        }
+
+    async def release(self, allocation: Allocation) -> None:
+        if allocation.presence is Presence.GONE:
+            return
+        if allocation.finished:
+            # It is ending by itself. Let it, so that accounting shows COMPLETED, not CANCELLED.
+            await asyncio.sleep(_EXIT_GRACE)
+        user = (await self._machine.facts()).user
+        argv = commands.scancel(user, allocation.name, commands.cluster_of(allocation.handle))
+        async with self._turns:
+            result = await self._machine.command(argv, _TIMEOUT)
+        if result.code != 0 and "already completing or completed" not in result.stderr:
+            raise BackendError(f"scancel: {commands.complaint(result.stderr)}")
+        if not allocation.handle and not allocation.node:
+            raise BackendError("its submission had no clear answer, and may yet appear")

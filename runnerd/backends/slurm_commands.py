@@ -1,0 +1,143 @@
+"""Slurm's command lines, and reading what they print. No I/O."""
+
+import math
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from runnerd.config.pools import Pool
+from runnerd.model import Fault, Presence, Sighting
+from runnerd.text import one_line
+
+# The agent runs as a job step, so that it has the step's GPUs and CPUs. From Slurm 22.05 to
+# 23.11 srun does not inherit the CPU count, and SLURM_OVERLAP lets a job's own srun share the step.
+LAUNCHER = (
+    'env SLURM_OVERLAP=1 ${SLURM_CPUS_PER_TASK:+"SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK"} '
+    "srun --nodes=1 --ntasks=1 --export=ALL --job-name=runnerd"
+)
+SQUEUE_ENV = {"SLURM_TIME_FORMAT": "%s"}
+
+# Any other state counts as alive, including those that Slurm has yet to invent.
+_ENDED = {
+    "BOOT_FAIL",
+    "CANCELLED",
+    "COMPLETED",
+    "DEADLINE",
+    "FAILED",
+    "NODE_FAIL",
+    "OUT_OF_MEMORY",
+    "PREEMPTED",
+    "TIMEOUT",
+}
+_ADVICE = {
+    re.compile(r"TimeLimit$|MaxWallDuration"): "lower the pool's job_timeout or max_lifetime",
+    re.compile(
+        r"^PartitionConfig$|^PartitionNodeLimit$"
+    ): "it asks for more than the partition has",
+}
+# The controller may have accepted the job all the same.
+_UNCLEAR = re.compile(r"timed out|Zero Bytes|Connection reset|Unexpected message|receive failure")
+_FOR_NOW = re.compile(
+    r"MaxSubmit|GrpSubmit|temporarily|try again|Unable to contact|authentication|standby mode"
+    r"|Required (node|partition) not available|submissions disabled|maximum (number of )?jobs",
+    re.IGNORECASE,
+)
+_ROW = re.compile(r"(\d+)\|([^|]+)\|([A-Z_]+)\|([^|]*)\|(.*)")
+
+
+class Row(NamedTuple):
+    name: str
+    sighting: Sighting
+
+
+def sbatch(name: str, mailbox: str, pool: Pool) -> list[str]:
+    options = pool.slurm
+    gpus = ":".join(filter(None, ["gpu", options.gpu_type, str(pool.gpus)]))
+    chosen = {
+        "account": options.account,
+        "partition": options.partition,
+        "qos": options.qos,
+        "gres": gpus if pool.gpus else None,
+        "cpus-per-task": options.cpus,
+        "mem": options.memory,
+    }
+    return [
+        "sbatch",
+        "--parsable",
+        "--no-requeue",
+        f"--job-name={name}",
+        f"--chdir={mailbox}",
+        f"--output={mailbox}/agent.log",
+        f"--time={math.ceil(pool.lifetime / 60)}",
+        "--nodes=1",
+        "--ntasks=1",
+        *(f"--{option}={value}" for option, value in chosen.items() if value),
+        *options.args,
+    ]
+
+
+def squeue(user: str, names: Iterable[str], cluster: str) -> list[str]:
+    return [
+        "squeue",
+        "--noheader",
+        "--all",  # hidden partitions too
+        "--states=all",
+        "--format=%A|%j|%T|%S|%r",
+        f"--user={user}",
+        f"--name={','.join(names)}",
+        *_on(cluster),
+    ]
+
+
+def scancel(user: str, name: str, cluster: str) -> list[str]:
+    """By name, since Slurm reuses ids and an unclear submission has none."""
+    return ["scancel", f"--user={user}", f"--name={name}", *_on(cluster)]
+
+
+def _on(cluster: str) -> list[str]:
+    return [f"--clusters={cluster}"] if cluster else []
+
+
+def cluster_of(handle: str) -> str:
+    return handle.partition(";")[2]
+
+
+def parse_handle(stdout: str) -> str | None:
+    """An id, or id;cluster, among whatever a site's plugins print."""
+    found = re.findall(r"^[0-9]+(?:;[\w.-]+)?$", stdout, re.MULTILINE)
+    return found[0] if len(found) == 1 else None
+
+
+def parse_rejection(code: int | None, stderr: str) -> Fault | None:
+    """None unless sbatch clearly created no allocation."""
+    if code is None or code <= 0 or _UNCLEAR.search(stderr):
+        return None
+    return Fault.UNAVAILABLE if _FOR_NOW.search(stderr) else Fault.REFUSED
+
+
+def complaint(stderr: str) -> str:
+    """Slurm's own words, without the prefix that each of its lines repeats."""
+    return one_line(re.sub(r"(?m)^\w+: (error|fatal): ", "", stderr), lines=4)
+
+
+def parse_rows(stdout: str, cluster: str) -> list[Row]:
+    rows = []
+    for match in filter(None, map(_ROW.fullmatch, stdout.splitlines())):
+        number, name, state, start, reason = match.groups()
+        handle = f"{number};{cluster}" if cluster else number
+        rows.append(Row(name, _sighting(handle, state, start, reason.strip())))
+    return rows
+
+
+def _sighting(handle: str, state: str, start: str, reason: str) -> Sighting:
+    reason = "" if reason == "None" else reason
+    if state in _ENDED:
+        detail = f" ({reason})" if reason else ""
+        return Sighting(Presence.GONE, f"Slurm ended it as {state}{detail}", handle)
+    if state == "RUNNING":
+        return Sighting(Presence.PRESENT, "", handle, running=True)
+    if state != "PENDING":
+        return Sighting(Presence.PRESENT, f"Slurm shows it as {state}", handle)
+    advice = next((f" ({text})" for sign, text in _ADVICE.items() if sign.search(reason)), "")
+    expected = float(start) if re.fullmatch(r"[0-9]{1,11}", start) else None
+    return Sighting(Presence.PRESENT, reason + advice, handle, expected_start=expected)

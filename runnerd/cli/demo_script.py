@@ -1,0 +1,124 @@
+"""What `runnerd demo` does: queue jobs, narrate, and check that nothing is left."""
+
+import asyncio
+import contextlib
+import os
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from runnerd.cli.render import print_status
+from runnerd.config.load import build
+from runnerd.config.settings import Config
+from runnerd.daemon import logs
+from runnerd.daemon.daemon import Daemon, running
+from runnerd.standin import simulated
+from runnerd.standin.server import StandIn, serving
+from runnerd.standin.world import Job, World
+from runnerd.text import printable
+
+_REPOSITORY = "acme/solver"
+_TIMEOUT = 120
+_CLEAN_UP_TIMEOUT = 20
+_LISTS = ("jobs", "allocations", "runners")
+
+
+async def perform(runner_dir: Path | None) -> list[str]:
+    """Returns what went wrong."""
+    logs.configure("warning")
+    # The user's own settings must not send the demo, or their token, anywhere else.
+    for name in [name for name in os.environ if name.upper().startswith("RUNNERD_")]:
+        del os.environ[name]
+    os.environ["no_proxy"] = "*"
+    if runner_dir:
+        print(f"Using GitHub's real runner from {runner_dir}.")
+    else:
+        print("Using a small simulated runner. Pass --runner-dir to use GitHub's real one.")
+    print("The daemon and its agents are real. GitHub is a stand-in on this machine.\n")
+
+    with tempfile.TemporaryDirectory(prefix="runnerd-demo-") as directory:
+        async with serving([_REPOSITORY]) as github:
+            github.release_runner(simulated.archive())
+            async with running(_config(github, Path(directory), runner_dir)) as daemon:
+                jobs = _queue_jobs(github.world)
+                try:
+                    problems = await _watch(daemon, github.world)
+                finally:
+                    await _clean_up(daemon, github.world)
+        left = set(os.listdir(f"{directory}/work")) - {"cache"}
+
+    problems += [f"job {job.name} did not succeed" for job in jobs if job.conclusion != "success"]
+    problems += [f"{runner.name} is still registered" for runner in github.world.runners.values()]
+    problems += [f"{name} was not removed" for name in left]
+    if not problems:
+        print(f"\nAll {len(jobs)} jobs succeeded. No runner, allocation or workspace is left.")
+    return problems
+
+
+def _config(github: StandIn, state_dir: Path, runner_dir: Path | None) -> Config:
+    backend = {"type": "hosts", "hosts": ["local"], "python": sys.executable}
+    pool = {"allow_unconfined": True, "max_runners": 2, "idle_timeout": "5s", "job_timeout": "1m"}
+    values = {
+        "state_dir": str(state_dir),
+        "installation": "demo",
+        "github": {
+            "url": github.url,
+            "token": github.rest.token,
+            "scopes": [_REPOSITORY],
+            "poll_interval": "200ms",
+        },
+        "backends": {"local": backend | ({"runner_dir": str(runner_dir)} if runner_dir else {})},
+        "pools": {name: {**pool, "labels": ["self-hosted", name]} for name in ("big", "small")},
+    }
+    return build(values, "the demo's config")
+
+
+def _queue_jobs(world: World) -> list[Job]:
+    run = world.start_run(_REPOSITORY)
+    big = ["self-hosted", "big"]
+    tests = [world.queue(run, f"test-{number}", big, "sleep 1") for number in (1, 2, 3)]
+    return [*tests, world.queue(run, "upload", ["self-hosted", "small"], needs=tests[-1])]
+
+
+async def _watch(daemon: Daemon, world: World) -> list[str]:
+    began = time.monotonic()
+    told: dict[str, str] = {}
+    shown = False
+    while time.monotonic() - began < _TIMEOUT:
+        status = daemon.status()
+        news = {f"job {job.name}": job.conclusion or job.status for job in world.jobs.values()}
+        for item in status["allocations"]:
+            news[f"allocation {item['name']}"] = item["state"]
+        for item in status["runners"]:
+            news[f"runner {item['name']}"] = item["state"]
+        for item in status["ended"]:
+            ending = "deregistered" if item["kind"] == "runner" else "released"
+            news[f"{item['kind']} {item['name']}"] = f"{ending}: {printable(item['reason'])}"
+        for subject, state in news.items():
+            if told.get(subject) != state:
+                print(f"{time.monotonic() - began:5.1f}s  {subject:<31} {state}", flush=True)
+        told.update(news)
+
+        if not shown and sum(bool(job["runner"]) for job in status["jobs"]) == 2:
+            print("\n$ runnerd status")
+            print_status({"live": True, **status})
+            print()
+            shown = True
+        if troubles := [f"pool {p['name']}: {p['reason']}" for p in status["pools"] if p["reason"]]:
+            return troubles
+        over = all(job.conclusion for job in world.jobs.values())
+        if over and not any(status[name] for name in _LISTS):
+            return []
+        await asyncio.sleep(0.02)
+    return [f"it did not finish within {_TIMEOUT} s"]
+
+
+async def _clean_up(daemon: Daemon, world: World) -> None:
+    """After a failure or Ctrl-C. Agents outlive their daemon, so let it end them first."""
+    for job in [job for job in world.jobs.values() if not job.conclusion]:
+        world.cancel(job)
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(_CLEAN_UP_TIMEOUT):
+            while daemon.status()["allocations"]:  # noqa: ASYNC110
+                await asyncio.sleep(0.05)

@@ -1,0 +1,88 @@
+"""`runnerd run`."""
+
+import os
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from runnerd.cli.common import ConfigOption, fail
+from runnerd.config import locate
+from runnerd.config.durations import parse_duration
+from runnerd.config.locate import ConfigError
+
+if TYPE_CHECKING:
+    from runnerd.config.settings import Config
+
+
+class LogFormat(StrEnum):
+    TEXT = "text"
+    JSON = "json"
+
+
+class LogLevel(StrEnum):
+    DEBUG = "debug"
+    INFO = "info"
+    WARNING = "warning"
+    ERROR = "error"
+
+
+def run(
+    config: ConfigOption = None,
+    scope: Annotated[
+        str | None,
+        typer.Option(
+            metavar="OWNER/REPO",
+            help="With no config file: serve this repository on this machine, using GITHUB_TOKEN.",
+        ),
+    ] = None,
+    duration: Annotated[
+        str | None, typer.Option("--for", metavar="DURATION", help="Stop after this long.")
+    ] = None,
+    log_format: Annotated[LogFormat, typer.Option(help="How logs are written.")] = LogFormat.TEXT,
+    log_level: Annotated[LogLevel, typer.Option(help="The least to log.")] = LogLevel.INFO,
+) -> None:
+    """Run the daemon. Stopping it leaves jobs running."""
+    try:
+        seconds = None if duration is None else parse_duration(duration)
+    except ValueError as error:
+        raise ConfigError(f"--for: {error}") from None
+    settings = _load(locate.find(config), scope)
+
+    import asyncio
+
+    import structlog
+
+    from runnerd.daemon import logs
+    from runnerd.daemon.daemon import serve
+    from runnerd.store.records import StoreError
+
+    logs.configure(log_level, as_json=log_format is LogFormat.JSON)
+    if scope:
+        structlog.get_logger().warning(
+            "jobs will run unconfined, as you, and can read all that you can; "
+            "write a config with a container to prevent that"
+        )
+    try:
+        asyncio.run(serve(settings, seconds))
+    except StoreError as error:
+        fail(str(error))
+    structlog.get_logger().info("runnerd has stopped; running jobs go on")
+
+
+def _load(path: Path | None, scope: str | None) -> "Config":
+    from runnerd.config.load import build, load
+
+    if path and scope:
+        raise ConfigError(f"--scope is for running without a config; set scopes in {path}")
+    if path:
+        return load(path)
+    if not scope:
+        raise ConfigError(
+            f"there is no config at {' or '.join(map(str, locate.search_path()))}; "
+            "write one, or set GITHUB_TOKEN and run: runnerd run --scope owner/repo"
+        )
+    arch = "arm64" if os.uname().machine == "aarch64" else "x64"
+    pool = {"labels": ["self-hosted", "linux", arch], "allow_unconfined": True}
+    return build({"github": {"scopes": [scope]}, "pools": {"local": pool}}, "--scope")

@@ -1,0 +1,74 @@
+"""Kinds of value that several sections share."""
+
+import difflib
+import re
+from collections.abc import Iterable
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, SecretStr
+
+from runnerd.config.durations import parse_duration
+from runnerd.config.locate import ConfigError, local_path, read_text
+
+# The directory of the file being loaded. pydantic-settings passes no context to validators.
+base_dir: ContextVar[Path] = ContextVar("base_dir")
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, hide_input_in_errors=True)
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    close = difflib.get_close_matches(word, list(choices), n=1)
+    return f"; did you mean {close[0]}?" if close else ""
+
+
+def read_secret(path: Path) -> SecretStr:
+    try:
+        text = read_text(path).strip()
+    except ConfigError as error:
+        raise ValueError(str(error)) from None
+    if not text:
+        raise ValueError(f"{path} is empty")
+    return SecretStr(text)
+
+
+def _positive(seconds: float) -> float:
+    if seconds <= 0:
+        raise ValueError("must be longer than zero")
+    return seconds
+
+
+def _local_path(value: Any) -> Path:
+    if not isinstance(value, str | Path) or not str(value) or "\0" in str(value):
+        raise ValueError("should be a path in quotes")
+    return local_path(str(value), base_dir.get(Path()))
+
+
+def _backend_path(text: str) -> str:
+    if not text.startswith(("/", "~/")):
+        raise ValueError(f"{text!r} is a path on the backend, so it must start with / or ~/")
+    return text.rstrip("/") or "/"
+
+
+def _bindable_path(text: str) -> str:
+    if found := re.search(r"[:,%\\]", text):
+        raise ValueError(f"Slurm and Singularity cannot take a path with {found[0]} in it")
+    return text
+
+
+T = TypeVar("T")
+
+Text = Annotated[str, Field(pattern=r"^[^\x00]*$")]
+Word = Annotated[str, Field(pattern=r"^[^\s\x00]+$")]
+Count = Annotated[int, Field(ge=1, strict=True)]
+Duration = Annotated[float, BeforeValidator(parse_duration), AfterValidator(_positive)]
+LocalPath = Annotated[Path, BeforeValidator(_local_path)]
+BackendPath = Annotated[Text, AfterValidator(_backend_path)]
+BackendDir = Annotated[BackendPath, AfterValidator(_bindable_path)]
+# A list, where a lone item may stand without its brackets.
+Several = Annotated[
+    tuple[T, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
+]

@@ -1,0 +1,189 @@
+"""The [github] and [webhook] sections."""
+
+import ipaddress
+import json
+import os
+import re
+from functools import cached_property
+from typing import Annotated, Any, Self
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, Field, SecretStr, field_validator, model_validator
+
+from runnerd.config.fields import Duration, LocalPath, Section, Several, read_secret
+
+_NAME = r"(?!\.\.?(?:/|$))[a-z0-9_.-]+"
+
+
+def scope_name(text: str) -> str:
+    """Also takes a pasted address, such as https://github.com/acme/solver.git."""
+    name = text.strip().lower().rstrip("/")
+    name, pasted = re.subn(r"^(https?://[^/]+/(orgs/)?|git@[^:]+:)", "", name)
+    name = name.removesuffix(".git") if pasted else name
+    if not re.fullmatch(f"{_NAME}(/{_NAME})?", name):
+        raise ValueError(f"{text!r} is not owner/repo, an organisation or enterprises/slug")
+    return name
+
+
+ScopeName = Annotated[str, AfterValidator(scope_name)]
+
+
+class Scope(Section):
+    name: ScopeName
+    repositories: Several[str] = ()
+    runner_group: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_name(cls, value: Any) -> Any:
+        return {"name": value} if isinstance(value, str) else value
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.is_repository:
+            if self.repositories or self.runner_group:
+                raise ValueError(
+                    f"{self.name} is a repository, so it takes no repositories or runner_group"
+                )
+            return self
+        example = '["org/repo", "org/*"]' if self.is_enterprise else '["repo"] or ["*"]'
+        if not self.repositories:
+            raise ValueError(
+                f"{self.name} must list what it serves: "
+                f'{{ name = "{self.name}", repositories = {example} }}'
+            )
+        for pattern in self.patterns:
+            inside = self.is_enterprise or pattern.startswith(f"{self.name}/")
+            if not inside or not re.fullmatch(rf"{_NAME}/({_NAME}|\*)", pattern):
+                raise ValueError(f"{pattern!r} is not a repository of {self.name}; use {example}")
+        return self
+
+    @property
+    def is_enterprise(self) -> bool:
+        return self.name.startswith("enterprises/")
+
+    @property
+    def is_repository(self) -> bool:
+        return "/" in self.name and not self.is_enterprise
+
+    @cached_property
+    def patterns(self) -> tuple[str, ...]:
+        """What it serves, each as owner/repo or owner/*."""
+        if self.is_repository:
+            return (self.name,)
+        names = [name.strip().lower() for name in self.repositories]
+        return tuple(n if "/" in n or self.is_enterprise else f"{self.name}/{n}" for n in names)
+
+    def covers(self, repository: str) -> bool:
+        return repository in self.patterns or f"{repository.partition('/')[0]}/*" in self.patterns
+
+
+class GitHub(Section):
+    url: str = "https://github.com"
+    scopes: Several[Scope] = Field(min_length=1)
+    token: SecretStr | None = None
+    token_file: LocalPath | None = None
+    app_id: int | str | None = None
+    private_key_file: LocalPath | None = None
+    poll_interval: Duration = 15.0
+
+    @field_validator("url")
+    @classmethod
+    def _check_url(cls, text: str) -> str:
+        url = urlsplit(text.strip().lower())
+        if url.scheme not in ("http", "https") or not url.hostname or url.port == 0:
+            raise ValueError("should be an address such as https://github.example.com")
+        if url.username or url.path.rstrip("/") not in ("", "/api/v3"):
+            raise ValueError(f"should be just {url.scheme}://{url.hostname}; scopes name the rest")
+        if url.scheme == "http" and not _is_loopback(url.hostname):
+            raise ValueError("http would expose the token; use https")
+        host = re.sub(r"^(api|www)\.(?=github\.com$|.+\.ghe\.com$)", "", url.netloc)
+        return f"{url.scheme}://{host}"
+
+    @field_validator("scopes", mode="before")
+    @classmethod
+    def _from_environment(cls, value: Any) -> Any:
+        if not isinstance(value, str):
+            return value
+        return json.loads(value) if value.lstrip().startswith("[") else value.split(",")
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        names = [scope.name for scope in self.scopes]
+        if repeated := next((name for name in names if names.count(name) > 1), None):
+            raise ValueError(f"scopes lists {repeated} twice")
+        if (self.app_id is None) != (self.private_key_file is None):
+            raise ValueError("an App needs both app_id and private_key_file")
+        if self.app_id is not None and (self.token or self.token_file):
+            raise ValueError("set either a token or an App, not both")
+        if self.app_id is not None and any(scope.is_enterprise for scope in self.scopes):
+            raise ValueError("GitHub lets no App manage an enterprise's runners; use a token")
+        secret = self.credential.get_secret_value()
+        if self.app_id is None and not re.fullmatch(r"[!-~]+", secret):
+            raise ValueError(f"{self.credential_source} should hold the token and nothing else")
+        if self.app_id is not None and "PRIVATE KEY-----" not in secret:
+            raise ValueError(f"{self.private_key_file} is not the App's .pem file")
+        return self
+
+    @cached_property
+    def credential(self) -> SecretStr:
+        """The token, or the App's private key."""
+        if self.token:
+            return SecretStr(self.token.get_secret_value().strip())
+        if path := self.token_file or self.private_key_file:
+            return read_secret(path)
+        if token := os.environ.get("GITHUB_TOKEN", "").strip():
+            return SecretStr(token)
+        raise ValueError("set token_file, or GITHUB_TOKEN, or app_id with private_key_file")
+
+    @property
+    def credential_source(self) -> str:
+        if self.token:
+            return "github.token"
+        return str(self.token_file or self.private_key_file or "GITHUB_TOKEN")
+
+    @property
+    def api_url(self) -> str:
+        host = self.url.partition("://")[2]
+        if host == "github.com" or host.endswith(".ghe.com"):
+            return f"https://api.{host}"
+        return f"{self.url}/api/v3"
+
+
+class Webhook(Section):
+    listen: str
+    secret: SecretStr | None = None
+    secret_file: LocalPath | None = None
+
+    @field_validator("listen")
+    @classmethod
+    def _check_listen(cls, text: str) -> str:
+        match = re.fullmatch(r"\S+:([0-9]{1,5})", text)
+        if not match or not 0 < int(match[1]) < 65536:
+            raise ValueError('should be an address and a port, such as "127.0.0.1:8080"')
+        return text
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        _ = self.key  # read it now, so that a problem is a config error
+        return self
+
+    @cached_property
+    def key(self) -> SecretStr:
+        if self.secret:
+            return self.secret
+        if self.secret_file:
+            return read_secret(self.secret_file)
+        raise ValueError("set secret_file; without a secret, anyone could send events")
+
+    @property
+    def address(self) -> tuple[str, int]:
+        host, _, port = self.listen.rpartition(":")
+        return host.strip("[]"), int(port)
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

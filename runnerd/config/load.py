@@ -1,0 +1,94 @@
+"""Loading a config, with every problem named by its key."""
+
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from runnerd.config.backends import Host, HostsBackend, SlurmBackend
+from runnerd.config.fields import base_dir, suggest
+from runnerd.config.github import GitHub, Scope, Webhook
+from runnerd.config.locate import ConfigError, read_toml
+from runnerd.config.pools import Container, Pool, SlurmOptions
+from runnerd.config.settings import Config
+from runnerd.text import printable
+
+_WORDING = {
+    "missing": "is missing",
+    "too_short": "must not be empty",
+    "string_too_short": "must not be empty",
+    "string_type": "should be text in quotes",
+    "string_pattern_mismatch": "is empty, or has a space or control character in it",
+    "int_type": "should be a whole number, without quotes",
+    "tuple_type": "should be a list, in [ ]",
+    "dict_type": "should be a table",
+    "model_type": "should be a table",
+    "model_attributes_type": "should be a table",
+    "union_tag_not_found": 'needs type = "slurm" or "hosts"',
+    "union_tag_invalid": 'needs type = "slurm" or "hosts"',
+}
+
+
+def load(path: Path) -> Config:
+    token = base_dir.set(path.parent)
+    try:
+        return build(read_toml(path), str(path))
+    finally:
+        base_dir.reset(token)
+
+
+def build(values: dict[str, Any], source: str) -> Config:
+    # pydantic-settings would take such a key for an option of its own.
+    problems = [f"{key}: unknown key" for key in values if key.startswith("_")]
+    if not problems:
+        try:
+            config = Config(**values)
+        except ValidationError as error:
+            problems = _describe_all(error.errors())
+        else:
+            problems = list(config.problems())
+            if not problems:
+                return config
+    lines = [printable(problem) for problem in problems]
+    raise ConfigError(f"{source}:" + (" " if len(lines) == 1 else "\n  ") + "\n  ".join(lines))
+
+
+def _describe_all(errors: list[ErrorDetails]) -> list[str]:
+    # pydantic calls a list too short once it has dropped the list's bad items.
+    parents = {error["loc"][:n] for error in errors for n in range(len(error["loc"]))}
+    return [_describe(e) for e in errors if e["type"] != "too_short" or e["loc"] not in parents]
+
+
+def _describe(error: ErrorDetails) -> str:
+    location = list(error["loc"])
+    if error["type"] == "extra_forbidden":
+        message = "unknown key" + suggest(str(location[-1]), _keys_at(location[:-1]))
+    else:
+        message = error["msg"].removeprefix("Value error, ").removeprefix("Input ")
+        message = _WORDING.get(error["type"], message)
+    if location[:1] == ["backends"] and len(location) > 2:
+        del location[2]  # the backend's type, which is no key
+    key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in location)
+    return f"{key[1:]}: {message}"
+
+
+def _keys_at(location: list[str | int]) -> list[str]:
+    match location:
+        case ["github"]:
+            return list(GitHub.model_fields)
+        case ["github", "scopes", _]:
+            return list(Scope.model_fields)
+        case ["webhook"]:
+            return list(Webhook.model_fields)
+        case ["backends", _, kind]:
+            return list((SlurmBackend if kind == "slurm" else HostsBackend).model_fields)
+        case ["backends", _, _, "hosts", _]:
+            return list(Host.model_fields)
+        case ["pools", _]:
+            return list(Pool.model_fields)
+        case ["pools", _, "slurm"]:
+            return list(SlurmOptions.model_fields)
+        case ["pools", _, "container"]:
+            return list(Container.model_fields)
+    return list(Config.model_fields)

@@ -1,0 +1,69 @@
+"""Finding and reading the config file."""
+
+import os
+import tomllib
+from pathlib import Path
+from typing import Any
+
+MAX_FILE = 1024 * 1024
+
+
+class ConfigError(Exception):
+    """Something that the user has to change. The message says what and how."""
+
+
+def search_path() -> list[Path]:
+    base = os.environ.get("XDG_CONFIG_HOME") or "~/.config"
+    return [local_path(base, Path()) / "runnerd/config.toml", Path("/etc/runnerd/config.toml")]
+
+
+def find(given: Path | None) -> Path | None:
+    named = given or os.environ.get("RUNNERD_CONFIG")
+    if named:
+        return local_path(str(named), Path())
+    return next((path for path in search_path() if os.path.exists(path)), None)
+
+
+def local_path(text: str, base: Path) -> Path:
+    return Path(os.path.abspath(base / os.path.expanduser(text)))
+
+
+def default_state_dir() -> Path:
+    return local_path(os.environ.get("XDG_STATE_HOME") or "~/.local/state", Path()) / "runnerd"
+
+
+def read_text(path: Path) -> str:
+    """A small text file, however an editor saved it."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_FILE + 1)
+    except OSError as error:
+        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
+    if len(data) > MAX_FILE:
+        raise ConfigError(f"{path} is larger than 1 MiB; is it the right file?")
+    try:
+        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise ConfigError(f"{path}: line {line} is not UTF-8; save the file as UTF-8") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(read_text(path))
+    except ValueError as error:
+        raise ConfigError(f"{path} is not valid TOML: {error}") from None
+    except RecursionError:
+        raise ConfigError(f"{path} is nested too deeply") from None
+
+
+def state_dir(path: Path | None) -> Path:
+    """Where the daemon keeps its state. The rest of the config need not be valid."""
+    text = read_toml(path).get("state_dir") if path else None
+    text = os.environ.get("RUNNERD_STATE_DIR") or text
+    if text is None:
+        return default_state_dir()
+    if not isinstance(text, str):
+        raise ConfigError(f"{path}: state_dir: should be a path in quotes")
+    return local_path(text, path.parent if path else Path())

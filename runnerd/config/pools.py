@@ -1,0 +1,175 @@
+"""The [pools.NAME] sections."""
+
+import re
+from functools import cached_property
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, field_validator, model_validator
+
+from runnerd.config.backends import LOCAL
+from runnerd.config.fields import Count, Duration, Section, Several, Text, Word
+from runnerd.config.github import ScopeName
+from runnerd.text import span
+
+# Events that can run a stranger's code with the repository's own rights.
+RiskyEvent = Literal["pull_request_target", "workflow_run", "issue_comment"]
+RISKY_EVENTS: tuple[RiskyEvent, ...] = ("pull_request_target", "workflow_run", "issue_comment")
+
+# For a runner to start, to be stopped and to be cleaned up after.
+_LIFETIME_MARGIN = 180.0
+_MIN_START_WINDOW = 60.0
+
+_SET_BY_RUNNERD = "runnerd sets it"
+_RESERVED_OPTIONS = {
+    "--time -t --time-min": "set max_lifetime instead",
+    "--job-name -J --output -o --error -e --chdir -D --parsable --wrap": _SET_BY_RUNNERD,
+    "--export --export-file": "set the pool's env or the backend's prologue instead",
+    "--requeue": "a second start would find its credential spent",
+    "--array -a --wait -W --test-only --quiet -Q": "an allocation must be one plain Slurm job",
+}
+
+# TOML makes it easy to leave a number unquoted.
+_Loose = BeforeValidator(lambda v: str(v).lower() if isinstance(v, int | float) else v)
+
+
+class SlurmOptions(Section):
+    account: Annotated[Word, _Loose] | None = None
+    partition: Word | None = None
+    qos: Word | None = None
+    gpu_type: Annotated[Word, _Loose] | None = None
+    cpus: Count | None = None
+    memory: str | None = None
+    args: Several[Text] = ()
+
+    @field_validator("memory", mode="before")
+    @classmethod
+    def _check_memory(cls, value: Any) -> str:
+        match = re.fullmatch(r"([0-9]+) ?([KMGT])I?B?", str(value).strip().upper())
+        if not match:
+            raise ValueError('should be a whole number with a unit, such as "60G"')
+        return match[1] + match[2]
+
+    @field_validator("args")
+    @classmethod
+    def _check_args(cls, args: tuple[str, ...]) -> tuple[str, ...]:
+        for previous, arg in zip(("=", *args), args, strict=False):
+            option = arg.partition("=")[0] if arg.startswith("--") else arg[:2]
+            if " " in option:
+                raise ValueError(f"write {arg!r} as {arg.replace(' ', '=', 1)!r}")
+            if not arg.startswith("-") and ("=" in previous or not previous.startswith("-")):
+                raise ValueError(f"{arg!r} is no option; sbatch would take it for the script")
+            for options, why in _RESERVED_OPTIONS.items():
+                if option in options.split():
+                    raise ValueError(f"{option} is not allowed: {why}")
+        return args
+
+    @property
+    def args_ask_for_gpus(self) -> bool:
+        return bool(re.search(r"(^| )(--gpus|-G|--gres[= ]\S*gpu)", " ".join(self.args)))
+
+
+class Container(Section):
+    engine: Literal["singularity", "apptainer"]
+    image: Text
+    gpu: Literal["nv", "rocm", "none"] | None = None
+    args: Several[Text] = ()
+    pull_args: Several[Text] = ()
+    pull_interval: Duration | None = None
+
+    @field_validator("gpu", mode="before")
+    @classmethod
+    def _vendor_names(cls, value: Any) -> Any:
+        return {"nvidia": "nv", "cuda": "nv", "amd": "rocm"}.get(str(value), value)
+
+    @field_validator("image")
+    @classmethod
+    def _check_image(cls, text: str) -> str:
+        if not re.match(r"(oras|docker)://\S+$|~?/", text):
+            raise ValueError(
+                "should start with oras:// or docker://, or be a path on the backend "
+                "that starts with / or ~/"
+            )
+        return text
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if not self.is_pulled and (self.pull_args or self.pull_interval):
+            raise ValueError("pull_args and pull_interval are for an image that is a URL")
+        return self
+
+    @property
+    def is_pulled(self) -> bool:
+        return not self.image.startswith(("/", "~"))
+
+
+class Pool(Section):
+    backend: str = LOCAL
+    scopes: Several[ScopeName] | None = Field(None, min_length=1)
+    labels: Several[str] = Field(min_length=1, max_length=100)
+    hosts: Several[str] | None = Field(None, min_length=1)
+    max_runners: Count = 4
+    gpus: int = Field(0, ge=0, strict=True)
+    job_timeout: Duration = 6 * 3600.0
+    idle_timeout: Duration = 300.0
+    ready_timeout: Duration = 300.0
+    max_lifetime: Duration | None = None
+    registration: Literal["jit", "token"] = "jit"
+    env: dict[str, Annotated[Text, _Loose]] = Field(default_factory=dict)
+    slurm: SlurmOptions = SlurmOptions()
+    container: Container | None = None
+    allow_unconfined: bool = False
+    allow_forks: bool = False
+    allow_events: Several[RiskyEvent] = ()
+
+    @field_validator("labels")
+    @classmethod
+    def _check_labels(cls, labels: tuple[str, ...]) -> tuple[str, ...]:
+        for label in labels:
+            if not re.fullmatch(r"[^\s,]{1,256}", label) or not label.isprintable():
+                raise ValueError(f'{label!r} is not one label; list them as ["linux", "gpu"]')
+        return tuple({label.lower(): label for label in labels}.values())
+
+    @field_validator("env")
+    @classmethod
+    def _check_env(cls, env: dict[str, str]) -> dict[str, str]:
+        for name in env:
+            if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+                raise ValueError(f"{name!r} is not a variable's name")
+            if name in ("ACTIONS_RUNNER_HOOK_JOB_STARTED", "RUNNERD_ALLOCATION"):
+                raise ValueError(f"{name} is not allowed: {_SET_BY_RUNNERD}")
+        return env
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.start_window < _MIN_START_WINDOW:
+            least = span(self.idle_timeout + self.job_timeout + _MIN_START_WINDOW)
+            raise ValueError(
+                f"max_lifetime is too short for one job; make it at least {least}, "
+                "or lower job_timeout or idle_timeout"
+            )
+        if self.slurm.gpu_type and not self.gpus:
+            raise ValueError("slurm.gpu_type needs a count; set gpus = 1")
+        return self
+
+    @cached_property
+    def label_set(self) -> frozenset[str]:
+        return frozenset(label.lower() for label in self.labels)
+
+    @cached_property
+    def has_accelerators(self) -> bool:
+        in_container = self.container is not None and self.container.gpu in ("nv", "rocm")
+        return self.gpus > 0 or self.slurm.args_ask_for_gpus or in_container
+
+    @property
+    def lifetime(self) -> float:
+        one_job = self.ready_timeout + self.idle_timeout + self.job_timeout + _LIFETIME_MARGIN
+        return self.max_lifetime or one_job
+
+    @property
+    def start_window(self) -> float:
+        """For how long after its allocation began a runner may still start."""
+        return self.lifetime - self.idle_timeout - self.job_timeout
+
+    @property
+    def refused_events(self) -> list[str]:
+        return [event for event in RISKY_EVENTS if event not in self.allow_events]

@@ -1,0 +1,118 @@
+"""The whole config, and the checks that span its sections."""
+
+import re
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from pydantic import Field, field_validator, model_validator
+from pydantic_settings import (
+    BaseSettings,
+    EnvSettingsSource,
+    PydanticBaseSettingsSource,
+    SettingsConfigDict,
+)
+
+from runnerd.config.backends import LOCAL, Backend, HostsBackend
+from runnerd.config.fields import LocalPath, suggest
+from runnerd.config.github import GitHub, Scope, Webhook
+from runnerd.config.locate import default_state_dir
+from runnerd.config.pools import Pool
+
+
+class _Environment(EnvSettingsSource):
+    """Only some keys come from the environment. Runners export other RUNNERD_ variables."""
+
+    def __call__(self) -> dict[str, Any]:
+        allowed = ("runnerd_state_dir", "runnerd_github__", "runnerd_webhook__")
+        self.env_vars = {k: v for k, v in self.env_vars.items() if k.startswith(allowed)}
+        return super().__call__()
+
+
+class Config(BaseSettings):
+    model_config = SettingsConfigDict(
+        env_prefix="RUNNERD_",
+        env_nested_delimiter="__",
+        env_ignore_empty=True,
+        enable_decoding=False,
+        extra="forbid",
+        frozen=True,
+        hide_input_in_errors=True,
+    )
+
+    state_dir: LocalPath = Field(default_factory=default_state_dir)
+    installation: str | None = None
+    github: GitHub
+    webhook: Webhook | None = None
+    backends: dict[str, Backend] = Field(default_factory=dict)
+    pools: dict[str, Pool] = Field(min_length=1)
+
+    @classmethod
+    def settings_customise_sources(
+        cls,
+        settings_cls: type[BaseSettings],
+        init_settings: PydanticBaseSettingsSource,
+        env_settings: PydanticBaseSettingsSource,
+        dotenv_settings: PydanticBaseSettingsSource,
+        file_secret_settings: PydanticBaseSettingsSource,
+    ) -> tuple[PydanticBaseSettingsSource, ...]:
+        return _Environment(settings_cls), init_settings
+
+    @field_validator("installation")
+    @classmethod
+    def _check_installation(cls, text: str | None) -> str | None:
+        # No dot: a dot ends it in every name, so one id is never the prefix of another.
+        if text is not None and not re.fullmatch(r"[a-zA-Z0-9][a-zA-Z0-9_-]{0,19}", text):
+            raise ValueError("should be at most 20 letters, digits, - and _")
+        return text and text.lower()
+
+    @model_validator(mode="after")
+    def _add_this_machine(self) -> "Config":
+        if LOCAL not in self.backends and any(p.backend == LOCAL for p in self.pools.values()):
+            self.backends[LOCAL] = HostsBackend.model_validate(
+                {"type": "hosts", "hosts": [LOCAL], "python": sys.executable}
+            )
+        return self
+
+    def scopes_of(self, pool: Pool) -> list[Scope]:
+        return [s for s in self.github.scopes if pool.scopes is None or s.name in pool.scopes]
+
+    def machines_of(self, pool: Pool) -> tuple[str, ...]:
+        return pool.hosts or self.backends[pool.backend].machines
+
+    def problems(self) -> Iterator[str]:
+        for name, pool in self.pools.items():
+            # The name is part of a runner's, which GitHub limits to 64 characters.
+            if not re.fullmatch(r"[a-zA-Z0-9_.-]{1,30}", name):
+                yield f"pools.{name}: a pool's name is at most 30 letters, digits, ., - and _"
+            for problem in self._pool_problems(pool):
+                yield f"pools.{name}.{problem}"
+
+    def _pool_problems(self, pool: Pool) -> Iterator[str]:
+        scopes = [scope.name for scope in self.github.scopes]
+        for scope in pool.scopes or ():
+            if scope not in scopes:
+                yield f"scopes: {scope} is not in github.scopes{suggest(scope, scopes)}"
+
+        backend = self.backends.get(pool.backend)
+        if backend is None:
+            hint = suggest(pool.backend, self.backends)
+            yield f"backend: there is no [backends.{pool.backend}]{hint}"
+            return
+        if isinstance(backend, HostsBackend):
+            for host in pool.hosts or ():
+                if host not in backend.machines:
+                    hint = suggest(host, backend.machines)
+                    yield f"hosts: {host} is not a host of backend {pool.backend}{hint}"
+            if "slurm" in pool.model_fields_set:
+                yield f"slurm: backend {pool.backend} is no Slurm cluster; set the pool's backend"
+            if pool.gpus:
+                yield "gpus: only a slurm backend can lease GPUs; limit a host with slots"
+        elif pool.hosts:
+            yield 'hosts: Slurm chooses the node; use slurm.args = ["--nodelist=..."]'
+
+        if LOCAL in self.machines_of(pool) and not pool.container and not pool.allow_unconfined:
+            yield (
+                "container: without one, jobs run as you and can read the daemon's secrets; "
+                "set container, or accept that with allow_unconfined = true"
+            )

@@ -1,0 +1,1 @@
+"""The wiring: facts come in, the planner decides, actions go out."""

@@ -1,0 +1,74 @@
+"""Starting what the planner decided.
+
+An action changes its record at once, so that the next pass sees it. The slow part then runs as
+a task, and holds up no pass.
+"""
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from typing import Any, assert_never
+
+import structlog
+
+from runnerd.daemon.allocating import Allocator
+from runnerd.daemon.records import Records
+from runnerd.daemon.registering import Registrar
+from runnerd.model import Action, Close, Deregister, Register, Release, Request, RunnerState, Stop
+
+log = structlog.get_logger()
+
+
+class Actions:
+    def __init__(
+        self,
+        records: Records,
+        allocator: Allocator,
+        registrar: Registrar,
+        on_done: Callable[[Action], None],
+    ) -> None:
+        self.working: dict[str, asyncio.Task[None]] = {}  # by allocation or runner
+        self._records = records
+        self._allocator = allocator
+        self._registrar = registrar
+        self._on_done = on_done
+
+    def start(self, action: Action) -> None:
+        records, store = self._records, self._records.store
+        match action:
+            case Request(pool, host):
+                allocation = records.add_allocation(pool, host)
+                self._spawn(action, allocation.name, self._allocator.request(allocation))
+            case Release(name):
+                if self._allocator.begin_release(action):
+                    self._spawn(action, name, self._allocator.release(name))
+            case Register(name, scope):
+                runner = records.add_runner(store.allocations[name], scope)
+                self._spawn(action, runner.name, self._registrar.register(runner))
+            case Deregister(name, reason):
+                records.change_runner(name, state=RunnerState.DEREGISTERING, reason=reason)
+                self._spawn(action, name, self._registrar.deregister(name))
+            case Stop(name):
+                self._spawn(action, name, self._registrar.stop(store.runners[name]))
+            case Close(name):
+                records.change_runner(name, state=RunnerState.ENDED, ended_at=records.now())
+            case _:
+                assert_never(action)
+
+    async def finish(self, grace: float) -> None:
+        """Give actions a moment to end. The next daemon picks up what is cut short."""
+        if tasks := list(self.working.values()):
+            await asyncio.wait(tasks, timeout=grace)
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
+
+    def _spawn(self, action: Action, name: str, work: Coroutine[Any, Any, None]) -> None:
+        def done(task: asyncio.Task[None]) -> None:
+            del self.working[name]
+            if not task.cancelled() and (error := task.exception()):
+                log.error("an action failed", action=str(action), exc_info=error)
+                self._records.postpone(name, repr(error))
+            self._on_done(action)
+
+        self.working[name] = asyncio.create_task(work, name=name)
+        self.working[name].add_done_callback(done)

@@ -1,0 +1,130 @@
+"""Carrying out Request and Release."""
+
+from collections.abc import Mapping
+
+import structlog
+
+from runnerd.agent import messages
+from runnerd.backends.protocol import Backend, BackendError, Rejected
+from runnerd.config.pools import Pool
+from runnerd.config.settings import Config
+from runnerd.daemon.records import Records
+from runnerd.daemon.stock import Stock, StockError
+from runnerd.github.errors import GitHubError
+from runnerd.link.channel import LinkError
+from runnerd.link.link import RelayError
+from runnerd.model import Allocation, AllocationState, Fault, Presence, Release, pool_key
+from runnerd.store.records import StoreError
+from runnerd.text import one_line
+
+log = structlog.get_logger()
+
+_REMOVAL_ATTEMPTS = 3
+
+
+class Allocator:
+    def __init__(
+        self, config: Config, records: Records, backends: Mapping[str, Backend], stock: Stock
+    ) -> None:
+        self._config = config
+        self._records = records
+        self._backends = backends
+        self._stock = stock
+
+    async def request(self, allocation: Allocation) -> None:
+        name, records = allocation.name, self._records
+        pool = self._config.pools[allocation.pool]
+        backend = self._backends[allocation.backend]
+        try:
+            spec = await self._prepare(allocation, pool)
+            if name not in records.store.allocations:  # withdrawn while its image was pulled
+                return None
+            records.change_allocation(name, submitted=True, reason="")
+            await records.store.flush()
+            await backend.machine(allocation).open_mailbox(spec)
+        except (StockError, RelayError) as error:
+            return self._reject(allocation, Fault.BROKEN, str(error))
+        except (LinkError, GitHubError, StoreError) as error:
+            return self._reject(allocation, Fault.UNAVAILABLE, str(error))
+
+        try:
+            handle = await backend.request(allocation, pool)
+        except Rejected as error:
+            return self._reject(allocation, error.fault, str(error))
+        except (BackendError, LinkError, RelayError) as error:
+            # It stays requested until the backend has been searched for its name.
+            log.warning("a request had no clear answer", name=name, reason=str(error))
+            return records.change_allocation(name, reason=str(error))
+        records.change_allocation(name, handle=handle, presence=Presence.PRESENT)
+        if records.store.allocations[name].state is AllocationState.REQUESTED:
+            records.change_allocation(name, state=AllocationState.PENDING)
+        return records.clear_trouble(pool_key(allocation.pool), Fault.UNAVAILABLE, Fault.REFUSED)
+
+    async def _prepare(self, allocation: Allocation, pool: Pool) -> messages.Spec:
+        """Fetch all that a runner needs now, while no hardware is being paid for."""
+        machine = self._backends[allocation.backend].machine(allocation)
+        self._records.change_allocation(allocation.name, reason="fetching the runner")
+        await self._stock.runner(machine, (await machine.facts()).arch)
+        container, image = pool.container, ""
+        if container:
+            self._records.change_allocation(allocation.name, reason=f"fetching {container.image}")
+            image = await self._stock.image(machine, container)
+        detected = "auto" if pool.has_accelerators else "none"
+        return messages.Spec(
+            allocation=allocation.name,
+            scratch_dir=await machine.scratch_dir(),
+            ready_timeout=pool.ready_timeout,
+            idle_timeout=pool.idle_timeout,
+            job_timeout=pool.job_timeout,
+            start_window=pool.start_window,
+            env=pool.env,
+            engine=container.engine if container else "",
+            image=image,
+            gpu=(container and container.gpu) or detected,
+            engine_args=list(container.args) if container else [],
+        )
+
+    def _reject(self, allocation: Allocation, fault: Fault, reason: str) -> None:
+        """The backend holds nothing. The planner's Release will clear away the rest."""
+        self._records.note_trouble(pool_key(allocation.pool), fault, reason, allocation.created_at)
+        self._records.change_allocation(
+            allocation.name, presence=Presence.GONE, finished=True, reason=reason
+        )
+
+    def begin_release(self, action: Release) -> bool:
+        """False if there is no more to do, because nothing outside ever heard of it."""
+        name = action.allocation
+        if not self._records.store.allocations[name].submitted:
+            self._end(name, action.reason)
+            return False
+        self._records.change_allocation(
+            name, state=AllocationState.RELEASING, reason=action.reason, failed=action.failed
+        )
+        return True
+
+    async def release(self, name: str) -> None:
+        allocation = self._records.store.allocations[name]
+        backend = self._backends[allocation.backend]
+        reason = allocation.reason
+        try:
+            await backend.release(allocation)
+            machine = backend.machine(allocation)
+            if allocation.failed and not allocation.node:  # its agent never got to say why
+                reason = ": ".join(filter(None, [reason, one_line(await machine.agent_log(name))]))
+            leftover = await machine.remove_files(name)
+        except (BackendError, LinkError, RelayError) as error:
+            return self._records.postpone(name, str(error))
+        if leftover:
+            if allocation.attempts < _REMOVAL_ATTEMPTS:
+                return self._records.postpone(name, leftover)
+            log.error("remove this by hand", name=name, reason=leftover)
+        if allocation.failed:
+            key = pool_key(allocation.pool)
+            self._records.note_trouble(key, Fault.BROKEN, reason, allocation.created_at)
+        return self._end(name, reason)
+
+    def _end(self, name: str, reason: str) -> None:
+        self._records.note_hardware_gone(name, reason)
+        self._records.change_allocation(
+            name, state=AllocationState.ENDED, reason=reason, ended_at=self._records.now()
+        )

@@ -1,0 +1,54 @@
+"""Work that recurs on a schedule, and at once when something calls for it."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+
+import structlog
+
+log = structlog.get_logger()
+
+_REST_AFTER_ERROR = 5.0
+
+
+class Chore:
+    """One run at a time, the first at once. Calls that arrive during a run merge into one more."""
+
+    def __init__(self, name: str, work: Callable[[], Awaitable[float | None]]) -> None:
+        """`work` may return how long to rest before its next run."""
+        self.name = name
+        self._work = work
+        self._due = asyncio.Event()
+        self._due.set()
+        self._alarm: asyncio.TimerHandle | None = None
+
+    def wake(self) -> None:
+        self._due.set()
+
+    def wake_in(self, seconds: float) -> None:
+        """Has no effect if an earlier alarm is set."""
+        loop = asyncio.get_running_loop()
+        if self._alarm:
+            if self._alarm.when() <= loop.time() + seconds:
+                return
+            self._alarm.cancel()
+        self._alarm = loop.call_later(seconds, self._ring)
+
+    def _ring(self) -> None:
+        self._alarm = None
+        self.wake()
+
+    async def tick(self) -> None:
+        """For APScheduler, which would run a plain function in a thread."""
+        self.wake()
+
+    async def run(self) -> None:
+        while True:
+            await self._due.wait()
+            self._due.clear()
+            try:
+                rest = await self._work()
+            except Exception:
+                log.exception("a chore failed", chore=self.name)
+                self.wake()
+                rest = _REST_AFTER_ERROR
+            await asyncio.sleep(rest or 0)

@@ -1,0 +1,64 @@
+"""How commands reach the daemon: an owner-only socket, and a snapshot for when that fails.
+
+A request is one line of JSON, and so is its answer. This module needs the standard library
+alone, so that `runnerd status` starts fast.
+"""
+
+import contextlib
+import json
+import os
+import socket
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+_SOCKET = "control.sock"
+_SNAPSHOT = "status.json"
+TIMEOUT = 5
+
+
+@contextlib.contextmanager
+def _address(state_dir: Path) -> Iterator[str]:
+    """A socket's path has at most 107 bytes, which a home on a cluster can exceed."""
+    directory = os.open(state_dir, os.O_PATH)
+    try:
+        yield f"/proc/self/fd/{directory}/{_SOCKET}"
+    finally:
+        os.close(directory)
+
+
+def bind(state_dir: Path) -> socket.socket:
+    """Only the owner of `state_dir` may call this."""
+    (state_dir / _SOCKET).unlink(missing_ok=True)
+    listener = socket.socket(socket.AF_UNIX)
+    with _address(state_dir) as address:
+        listener.bind(address)
+        os.chmod(address, 0o600)  # nobody can connect before it listens
+    return listener
+
+
+def ask(state_dir: Path, command: str) -> dict[str, Any] | None:
+    """None if no daemon answers on this machine."""
+    try:
+        with socket.socket(socket.AF_UNIX) as connection, _address(state_dir) as address:
+            connection.settimeout(TIMEOUT)
+            connection.connect(address)
+            connection.sendall(json.dumps({"command": command}).encode() + b"\n")
+            with connection.makefile("rb") as answer:
+                return dict(json.loads(answer.readline()))
+    except (OSError, ValueError):
+        return None
+
+
+def write_snapshot(state_dir: Path, status: dict[str, Any]) -> None:
+    partial = state_dir / f".{_SNAPSHOT}"
+    with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
+        json.dump(status, file)
+    partial.rename(state_dir / _SNAPSHOT)
+
+
+def read_snapshot(state_dir: Path) -> dict[str, Any] | None:
+    try:
+        return dict(json.loads((state_dir / _SNAPSHOT).read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return None

@@ -1,0 +1,141 @@
+"""Changing allocations, runners and troubles. Each change is logged and wakes a pass."""
+
+import hashlib
+import secrets
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import structlog
+
+from runnerd.config.settings import Config
+from runnerd.model import (
+    Allocation,
+    AllocationState,
+    Fault,
+    Runner,
+    pool_key,
+)
+from runnerd.planner import backoff
+from runnerd.store.records import Store
+from runnerd.text import span
+
+log = structlog.get_logger()
+
+
+class Records:
+    def __init__(
+        self,
+        config: Config,
+        installation: str,
+        store: Store,
+        wake: Callable[[], None],
+        clock: Callable[[], float] = time.time,
+    ) -> None:
+        self.store = store
+        self.now = clock
+        self._config = config
+        self._installation = installation
+        self._wake = wake
+
+    def add_allocation(self, pool_name: str, host: str) -> Allocation:
+        pool = self._config.pools[pool_name]
+        allocation = Allocation(
+            name=f"{self._installation}.{pool_name.lower()}.{secrets.token_hex(4)}",
+            pool=pool_name,
+            backend=pool.backend,
+            created_at=self.now(),
+            start_window=pool.start_window,
+            idle_timeout=pool.idle_timeout,
+            job_timeout=pool.job_timeout,
+            host=host,
+            gpus=pool.gpus,
+        )
+        self._put(allocation, None)
+        return allocation
+
+    def add_runner(self, allocation: Allocation, scope: str) -> Runner:
+        number = allocation.runners + 1
+        self.change_allocation(allocation.name, state=AllocationState.OCCUPIED, runners=number)
+        name = f"{allocation.name}.{number}"
+        runner = Runner(name, allocation.name, allocation.pool, scope, self.now())
+        self._put(runner, None)
+        return runner
+
+    def change_allocation(self, name: str, **changes: Any) -> None:
+        """Does nothing once it has ended, as with a runner."""
+        if before := self.store.allocations.get(name):
+            self._put(replace(before, **changes), before)
+
+    def change_runner(self, name: str, **changes: Any) -> None:
+        if before := self.store.runners.get(name):
+            self._put(replace(before, **changes), before)
+
+    def note_exit(self, name: str, reason: str) -> None:
+        """A runner's process is gone."""
+        runner = self.store.runners.get(name)
+        if runner is None or runner.exited:
+            return
+        # With a token it registers itself, perhaps just after we last looked for its name.
+        registered = runner.registered or runner.github_id is None
+        # Why we stopped it says more than how it then exited.
+        ours = runner.reason and runner.busy_at is None
+        self.change_runner(
+            name, exited=True, registered=registered, reason=runner.reason if ours else reason
+        )
+
+    def note_hardware_gone(self, allocation: str, reason: str) -> None:
+        for runner in [r for r in self.store.runners.values() if r.allocation == allocation]:
+            self.note_exit(runner.name, reason)
+
+    def postpone(self, name: str, problem: str) -> None:
+        """An action on an allocation or a runner failed, and will be planned again."""
+        record = self.store.allocations.get(name) or self.store.runners.get(name)
+        if record:
+            attempts = record.attempts + 1
+            if attempts == 1:
+                log.warning("will try again", name=name, reason=problem)
+            retry_at = self.now() + backoff.delay(attempts)
+            self._put(replace(record, attempts=attempts, retry_at=retry_at), record)
+
+    def note_trouble(self, key: str, fault: Fault, reason: str, began: float) -> None:
+        before = self.store.troubles.get(key)
+        trouble = backoff.after_failure(before, key, fault, reason, began=began, now=self.now())
+        self.store.put(replace(trouble, settings=self._settings(key)))
+        if before is None or before.reason != reason:
+            wait = span(trouble.retry_at - self.now())
+            log.error(f"{key} is held back", reason=reason, retry_in=wait)
+        self._wake()
+
+    def clear_trouble(self, key: str, *faults: Fault) -> None:
+        trouble = self.store.troubles.get(key)
+        if trouble and trouble.fault in faults:
+            self.store.clear_trouble(key)
+            log.info(f"{key} works again")
+            self._wake()
+
+    def forgive(self) -> None:
+        """At start: someone may have mended things. Only a launch that costs GPU time waits on."""
+        for key, trouble in list(self.store.troubles.items()):
+            if trouble.fault is not Fault.BROKEN or trouble.settings != self._settings(key):
+                self.store.clear_trouble(key)
+
+    def _settings(self, key: str) -> str:
+        for name, pool in self._config.pools.items():
+            if pool_key(name) == key:
+                text = (
+                    pool.model_dump_json() + self._config.backends[pool.backend].model_dump_json()
+                )
+                return hashlib.sha256(text.encode()).hexdigest()[:16]
+        return ""
+
+    def _put(self, record: Allocation | Runner, before: Allocation | Runner | None) -> None:
+        if record == before:
+            return
+        self.store.put(record)
+        if before is None or record.state != before.state:
+            kind = "allocation" if isinstance(record, Allocation) else "runner"
+            detail = {"reason": record.reason} if record.ended_at is not None else {}
+            log.info(f"{kind} {record.state}", name=record.name, **detail)
+        self._wake()

@@ -1,0 +1,135 @@
+"""Carrying out Register, Deregister, Stop and Close."""
+
+from collections.abc import Mapping
+
+from runnerd.agent import messages
+from runnerd.backends.protocol import Backend, BackendError
+from runnerd.config.github import Scope
+from runnerd.config.pools import Pool
+from runnerd.config.settings import Config
+from runnerd.daemon import tracking
+from runnerd.daemon.records import Records
+from runnerd.daemon.stock import Stock, StockError
+from runnerd.github.errors import GitHubError, Refused, Throttled
+from runnerd.github.runners import Credential, Runners
+from runnerd.link.channel import LinkError
+from runnerd.link.link import RelayError
+from runnerd.link.machine import Machine
+from runnerd.model import Fault, Runner, RunnerState, scope_key
+from runnerd.store.records import StoreError
+
+
+class Registrar:
+    def __init__(
+        self,
+        config: Config,
+        records: Records,
+        backends: Mapping[str, Backend],
+        stock: Stock,
+        github: Runners,
+    ) -> None:
+        self._config = config
+        self._records = records
+        self._backends = backends
+        self._stock = stock
+        self._github = github
+
+    async def register(self, runner: Runner) -> None:
+        records = self._records
+        allocation = records.store.allocations[runner.allocation]
+        pool = self._config.pools[runner.pool]
+        scope = next(s for s in self._config.github.scopes if s.name == runner.scope)
+        try:
+            machine = self._machine(allocation.name)
+            install = await self._stock.runner(machine, allocation.arch)
+            await records.store.flush()
+        except (StockError, RelayError) as error:
+            records.change_allocation(
+                allocation.name, finished=True, failed=True, reason=str(error)
+            )
+            return self._abandon(runner, str(error), registered=False)
+        except (BackendError, LinkError, GitHubError, StoreError) as error:
+            records.postpone(allocation.name, str(error))
+            return self._abandon(runner, str(error), registered=False)
+
+        try:
+            credential = await self._mint(runner, pool, scope)
+        except GitHubError as error:
+            lasting = isinstance(error, Refused) and error.status != 409  # the name was taken
+            fault = Fault.REFUSED if lasting else Fault.UNAVAILABLE
+            records.note_trouble(scope_key(scope.name), fault, str(error), runner.created_at)
+            unclear = not lasting and not isinstance(error, Throttled)
+            return self._abandon(runner, str(error), registered=unclear)
+        records.clear_trouble(scope_key(scope.name), *Fault)
+        records.change_runner(runner.name, github_id=credential.github_id)
+
+        order = messages.Start(
+            runner=runner.name,
+            install=install,
+            credential=credential.secret,
+            config_args=self._config_args(runner, pool, scope),
+            repositories=list(scope.patterns),
+            refused_events=pool.refused_events,
+            allow_forks=pool.allow_forks,
+        )
+        try:
+            await machine.send_order(allocation.name, order)
+        except (LinkError, RelayError) as error:
+            # It may have arrived. The planner ends a runner that stays registering.
+            return records.postpone(allocation.name, str(error))
+        if records.store.runners[runner.name].state is RunnerState.REGISTERING:
+            records.change_runner(runner.name, state=RunnerState.STARTING)
+        return None
+
+    async def _mint(self, runner: Runner, pool: Pool, scope: Scope) -> Credential:
+        if pool.registration == "token":
+            return await self._github.mint_token(scope)
+        return await self._github.mint_jit_config(scope, runner.name, pool.labels)
+
+    def _config_args(self, runner: Runner, pool: Pool, scope: Scope) -> list[str]:
+        if pool.registration != "token":
+            return []
+        return [
+            *("--unattended", "--ephemeral", "--disableupdate", "--no-default-labels"),
+            *("--url", f"{self._config.github.url}/{scope.name}"),
+            *("--name", runner.name),
+            *("--labels", ",".join(pool.labels)),
+            *(("--runnergroup", scope.runner_group) if scope.runner_group else ()),
+        ]
+
+    def _abandon(self, runner: Runner, reason: str, registered: bool) -> None:
+        """Its agent never heard of it."""
+        self._records.change_runner(runner.name, exited=True, registered=registered, reason=reason)
+        tracking.vacate(self._records, runner.allocation)
+
+    async def deregister(self, name: str) -> None:
+        records = self._records
+        runner = records.store.runners[name]
+        try:
+            github_id = runner.github_id or await self._github.find(runner.scope, name)
+            removed = github_id is None or await self._github.remove(runner.scope, github_id)
+        except GitHubError as error:
+            return records.postpone(name, f"cannot deregister it: {error}")
+        exited_meanwhile = records.store.runners[name].exited and not runner.exited
+        if github_id is None and exited_meanwhile:
+            return None  # it may have registered itself after the search
+        if removed:
+            return records.change_runner(name, registered=False, github_id=github_id)
+        if runner.exited:  # GitHub takes some minutes to notice a runner that died in a job
+            return records.postpone(name, "GitHub still counts it as busy")
+        return tracking.note_busy(records, name)
+
+    async def stop(self, runner: Runner) -> None:
+        try:
+            machine = self._machine(runner.allocation)
+            await machine.send_order(runner.allocation, messages.Stop(runner.name))
+        except (BackendError, LinkError, RelayError) as error:
+            self._records.postpone(runner.name, f"cannot stop it: {error}")
+        else:
+            self._records.change_runner(runner.name, stop_sent=True)
+
+    def _machine(self, name: str) -> Machine:
+        allocation = self._records.store.allocations.get(name)
+        if allocation is None or allocation.backend not in self._backends:
+            raise BackendError("its allocation is out of reach")
+        return self._backends[allocation.backend].machine(allocation)

@@ -1,0 +1,71 @@
+"""Having a pool's image and the runner on a machine."""
+
+import asyncio
+import contextlib
+import re
+
+from runnerd.config.pools import Container
+from runnerd.config.settings import Config
+from runnerd.github.errors import GitHubError, Refused
+from runnerd.github.runners import Download, Runners
+from runnerd.link.machine import Machine
+
+_ARCHITECTURES = {"x86_64": "x64", "aarch64": "arm64", "armv7l": "arm"}
+
+
+class StockError(Exception):
+    pass
+
+
+class Stock:
+    """The relay fetches each thing once, under a lock, and checks on each call that it is there."""
+
+    def __init__(self, config: Config, runners: Runners) -> None:
+        self._scopes = [scope.name for scope in config.github.scopes]
+        self._runners = runners
+        self._downloads: dict[str, Download] | None = None
+        self._listing = asyncio.Lock()
+
+    async def image(self, machine: Machine, container: Container) -> str:
+        if container.is_pulled:
+            return await machine.pull_image(
+                container.engine, container.image, container.pull_args, container.pull_interval
+            )
+        path = (await machine.facts()).expand(container.image)
+        if not await machine.exists(path):
+            raise StockError(f"container.image: {path} does not exist on the backend")
+        return path
+
+    async def runner(self, machine: Machine, arch: str) -> str:
+        """The directory of an unpacked runner for `arch`, as uname names it."""
+        if machine.config.runner_dir:
+            path = (await machine.facts()).expand(machine.config.runner_dir)
+            if not await machine.exists(f"{path}/bin/Runner.Listener"):
+                raise StockError(f"runner_dir: {path} has no bin/Runner.Listener")
+            return path
+        download = (await self._listed()).get(_ARCHITECTURES.get(arch, arch))
+        if download is None:
+            raise StockError(f"GitHub lists no runner for Linux on {arch}; set runner_dir")
+        if not re.fullmatch(r"[0-9a-fA-F]{64}", download.sha256):
+            raise StockError(
+                f"GitHub lists no checksum for {download.url}; unpack it and set runner_dir"
+            )
+        return await machine.download_runner(download.url, download.sha256.lower(), download.token)
+
+    async def refresh(self) -> None:
+        """GitHub stops serving a release 30 days after the next, so look for new ones."""
+        if self._downloads is not None:
+            with contextlib.suppress(GitHubError):  # the last list will do
+                self._downloads = await self._list()
+
+    async def _listed(self) -> dict[str, Download]:
+        async with self._listing:
+            if self._downloads is None:
+                self._downloads = await self._list()
+            return self._downloads
+
+    async def _list(self) -> dict[str, Download]:
+        for scope in self._scopes[:-1]:
+            with contextlib.suppress(Refused):  # every scope has the same list
+                return await self._runners.downloads(scope)
+        return await self._runners.downloads(self._scopes[-1])

@@ -1,0 +1,1 @@
+"""Everything that talks to GitHub: REST, authentication, polling and the webhook."""

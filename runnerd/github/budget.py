@@ -1,0 +1,64 @@
+"""One credential's share of GitHub's rate limits."""
+
+import time
+
+from runnerd.github.errors import Throttled
+from runnerd.github.transport import Reply
+
+_FIRST_WAIT, _LONGEST_WAIT = 60.0, 3600.0
+
+
+class Budget:
+    def __init__(self) -> None:
+        self._limit = 0.0
+        self._remaining = 0.0
+        self._reset_at = 0.0
+        self._blocked_until = 0.0
+        self._strikes = 0
+
+    def check(self, now: float, urgent: bool) -> None:
+        """Polling leaves the last tenth of the quota for registering and removing runners."""
+        if now < self._blocked_until:
+            raise Throttled(f"GitHub's rate limit holds until {_clock(self._blocked_until)}")
+        if not urgent and now < self._reset_at and self._remaining <= self._limit / 10:
+            raise Throttled(f"polling rests until {_clock(self._reset_at)} to spare the API quota")
+
+    def record(self, reply: Reply, now: float) -> None:
+        """Raises Throttled if the reply is a rate limit's, which a 403 need not be."""
+        limit, remaining, reset_at, retry_after = (
+            _number(reply.headers.get(name))
+            for name in (
+                "x-ratelimit-limit",
+                "x-ratelimit-remaining",
+                "x-ratelimit-reset",
+                "retry-after",
+            )
+        )
+        is_core = reply.headers.get("x-ratelimit-resource", "core") == "core"
+        if is_core and limit and remaining is not None and reset_at:
+            self._limit, self._remaining = limit, remaining
+            self._reset_at = min(reset_at, now + _LONGEST_WAIT)
+
+        signs = retry_after is not None or remaining == 0 or "rate limit" in reply.message.lower()
+        if reply.status != 429 and not (reply.status == 403 and signs):
+            self._strikes = 0
+            return
+        if retry_after is not None:
+            wait = retry_after
+        elif remaining == 0 and reset_at:
+            wait = reset_at - now
+        elif now < self._blocked_until:  # it was sent before the limit was known
+            wait = self._blocked_until - now
+        else:
+            wait = _FIRST_WAIT * (1 << min(self._strikes, 10))
+            self._strikes += 1
+        self._blocked_until = now + min(max(wait, 1), _LONGEST_WAIT)
+        self.check(now, urgent=True)
+
+
+def _number(text: str | None) -> float | None:
+    return float(text) if text and text.isdecimal() else None
+
+
+def _clock(moment: float) -> str:
+    return time.strftime("%H:%M:%S", time.localtime(moment))

@@ -1,0 +1,112 @@
+"""REST calls with authentication, rate limits, paging and ETags."""
+
+import asyncio
+import contextlib
+import re
+import time
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+from runnerd.config.github import GitHub
+from runnerd.github.auth import credentials
+from runnerd.github.errors import GitHubError, Refused
+from runnerd.github.transport import Reply, Transport
+
+T = TypeVar("T")
+
+# Fewer than the transport's threads, so that registering never queues behind polling.
+_POLLS_AT_ONCE = 4
+_CACHED_PAGES = 4096
+_MAX_PAGES = 100
+_NEXT = re.compile(r'<([^>]+)>;\s*rel="next"')
+
+
+class _Page(NamedTuple):
+    etag: str | None
+    value: Any  # parsed, since a page of runs is a megabyte of JSON
+    next: str | None
+
+
+class Client:
+    """`owner` names the scope or repository on whose behalf a call is made."""
+
+    def __init__(self, config: GitHub) -> None:
+        self._source = config.credential_source
+        self._transport = Transport(config.api_url)
+        self._credentials = credentials(config, self._transport)
+        self._polls = asyncio.Semaphore(_POLLS_AT_ONCE)
+        self._pages: OrderedDict[str, _Page] = OrderedDict()
+
+    async def write(
+        self, method: str, path: str, owner: str, parse: Callable[[Any], T], body: Any = None
+    ) -> T:
+        return _parsed(await self._send(method, path, owner, True, body=body), path, parse)
+
+    async def get(
+        self, path: str, owner: str, parse: Callable[[Any], T], *, urgent: bool = False
+    ) -> T:
+        value: T = (await self._page(path, owner, parse, urgent)).value
+        return value
+
+    async def get_all(
+        self, path: str, owner: str, parse: Callable[[Any], list[T]], *, urgent: bool = False
+    ) -> list[T]:
+        """Every page, or an error. Never part of a list."""
+        items: list[T] = []
+        url: str | None = path + ("&" if "?" in path else "?") + "per_page=100"
+        for _ in range(_MAX_PAGES):
+            if url is None:
+                return items
+            page = await self._page(url, owner, parse, urgent)
+            items += page.value
+            url = page.next
+        raise GitHubError(f"{path} has more than {_MAX_PAGES} pages")
+
+    def close(self) -> None:
+        self._transport.close()
+
+    async def _page(self, url: str, owner: str, parse: Callable[[Any], Any], urgent: bool) -> _Page:
+        page = self._pages.get(url)
+        reply = await self._send("GET", url, owner, urgent, etag=page.etag if page else None)
+        if reply.status != 304 or page is None:
+            link = _NEXT.search(reply.headers.get("link", ""))
+            value = _parsed(reply, url, parse)
+            page = _Page(reply.headers.get("etag"), value, link[1] if link else None)
+        self._pages[url] = page
+        self._pages.move_to_end(url)
+        if len(self._pages) > _CACHED_PAGES:
+            self._pages.popitem(last=False)
+        return page
+
+    async def _send(self, method: str, path: str, owner: str, urgent: bool, **extra: Any) -> Reply:
+        budget = self._credentials.budget(owner)
+        async with contextlib.nullcontext() if urgent else self._polls:
+            for _ in range(2):  # an App's token may have expired early
+                budget.check(time.time(), urgent)
+                token = await self._credentials.token(owner)
+                reply = await self._transport.send(method, path, token, **extra)
+                if reply.status in (302, 307) and "location" in reply.headers:  # it was renamed
+                    moved = reply.headers["location"]
+                    reply = await self._transport.send(method, moved, token, **extra)
+                budget.record(reply, time.time())
+                if reply.status != 401 or not self._credentials.discard(owner, token):
+                    break
+        if reply.status < 300 or reply.status == 304:
+            return reply
+        if reply.status == 401:
+            raise Refused(
+                f"GitHub rejects the credential in {self._source}: {reply.message}; replace it", 401
+            )
+        request_id = reply.headers.get("x-github-request-id")
+        if 400 <= reply.status < 500 and reply.body is not None and reply.status != 408:
+            raise Refused(reply.message, reply.status)
+        detail = f", request {request_id}" if request_id else ""
+        raise GitHubError(f"GitHub answered {reply.message}{detail}", reply.status)
+
+
+def _parsed(reply: Reply, path: str, parse: Callable[[Any], T]) -> T:
+    try:
+        return parse(reply.body)
+    except (LookupError, TypeError, ValueError, AttributeError):
+        raise GitHubError(f"the reply to {path} is not GitHub's; check github.url") from None

@@ -1,0 +1,210 @@
+"""Finding jobs. Polling alone is enough; a webhook delivery only brings news sooner."""
+
+import asyncio
+import re
+import time
+from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import structlog
+
+from runnerd.config.github import Scope
+from runnerd.config.settings import Config
+from runnerd.github.client import Client
+from runnerd.github.errors import GitHubError, Refused
+from runnerd.github.ledger import Ledger
+from runnerd.github.payloads import REPOSITORY, Delivery, Run, parse_job, parse_run
+from runnerd.model import Job, JobState, Queue
+
+log = structlog.get_logger()
+T = TypeVar("T")
+
+# A run in any of these can hold a queued job.
+_UNFINISHED = ("queued", "in_progress", "waiting", "pending")
+_GONE = (404, 410)
+
+
+class Finder:
+    def __init__(self, config: Config, client: Client, ledger: Ledger) -> None:
+        self.queues = {scope.name: Queue() for scope in config.github.scopes}
+        self._config = config
+        self._client = client
+        self._ledger = ledger
+        self._doubts: asyncio.Queue[tuple[str, int]] = asyncio.Queue()
+        self._need_jobs: dict[tuple[str, int], bool] = {}  # for each run in `_doubts`
+
+    def _watches(self, repository: str) -> bool:
+        """The name goes into a URL, and an agent's comes from where a job can write."""
+        scopes = self._config.github.scopes
+        return bool(re.fullmatch(REPOSITORY, repository)) and any(
+            scope.covers(repository) for scope in scopes
+        )
+
+    def receive(self, delivery: Delivery) -> None:
+        job = delivery.job
+        if not self._watches(job.repository):
+            return
+        known = self._ledger.jobs.get(job.id)
+        # Around an approval, events come in any order. Only GitHub's present state counts.
+        unsure = job.state is JobState.WAITING or (
+            job.state is JobState.QUEUED
+            and (delivery.gated or (known is not None and known.state is JobState.WAITING))
+        )
+        if not unsure:
+            self._ledger.note(job, time.time())
+        elif known is None or job.state is JobState.WAITING:
+            self._ledger.note(replace(job, state=JobState.WAITING), time.time())
+        wanted = any(job.labels <= pool.label_set for pool in self._config.pools.values())
+        lacks_origin = job.state is JobState.QUEUED and not self._ledger.knows_origin(job.run_id)
+        if wanted and (unsure or lacks_origin):
+            self.look_at(job.repository, job.run_id, jobs=unsure)
+
+    def look_at(self, repository: str, run_id: int, *, jobs: bool = True) -> None:
+        """Read a run now rather than at the next poll."""
+        key = (repository, run_id)
+        if not self._watches(repository):
+            return
+        if key not in self._need_jobs:
+            self._doubts.put_nowait(key)
+        self._need_jobs[key] = jobs or self._need_jobs.get(key, False)
+
+    async def settle_doubts(self) -> None:
+        while True:
+            repository, run_id = key = await self._doubts.get()
+            try:
+                if self._need_jobs.pop(key):
+                    await self._read_jobs(repository, run_id)
+                await self._read_origin(repository, run_id)
+            except GitHubError as error:
+                log.debug("a run is left to the next poll", run=run_id, reason=str(error))
+
+    async def poll(self, scope: Scope) -> bool:
+        """False if nothing could be read."""
+        began = time.time()
+        try:
+            repositories = await self._repositories(scope)
+            errors = await _errors_of(self._poll_repository(name) for name in repositories)
+        except GitHubError as error:
+            repositories, errors = [], [error]
+        self._ledger.prune(time.time())
+
+        before = self.queues[scope.name]
+        # A repository that we may not read has no jobs for us. An outage says nothing.
+        complete = all(isinstance(e, Refused) and e.status != 401 for e in errors)
+        queue = self.queues[scope.name] = Queue(
+            polled_at=began if complete else before.polled_at,
+            problem=str(errors[0]) if errors else "",
+            unreadable=bool(errors) and len(errors) >= len(repositories),
+        )
+        if queue.problem and (queue.problem.partition(", request")[0] not in before.problem):
+            log.warning("cannot poll for jobs", scope=scope.name, reason=queue.problem)
+        elif before.problem and not queue.problem:
+            log.info("polling works again", scope=scope.name)
+        return not queue.unreadable
+
+    async def _repositories(self, scope: Scope) -> list[str]:
+        names = [pattern for pattern in scope.patterns if not pattern.endswith("/*")]
+        for org in (p.removesuffix("/*") for p in scope.patterns if p.endswith("/*")):
+            names += await self._client.get_all(f"/orgs/{org}/repos", org, _active_repositories)
+        return list(dict.fromkeys(names))
+
+    async def _poll_repository(self, repository: str) -> None:
+        try:
+            runs = await self._unfinished_runs(repository)
+        except Refused as error:
+            if error.status == 401:
+                raise
+            if error.status in _GONE:
+                self._drop(self._ledger.unfinished(repository))
+            raise Refused(
+                f"cannot read the runs of {repository}: {error}; "
+                'check the name, and that the credential has "Actions: read" on it',
+                error.status,
+            ) from None
+        # A run that has left the lists may have finished, or only moved between pages.
+        missing = {job.run_id for job in self._ledger.unfinished(repository)} - runs.keys()
+        reads = (self._read_run(repository, id_, runs.get(id_)) for id_ in [*runs, *missing])
+        if errors := await _errors_of(reads):
+            raise errors[0]
+
+    async def _unfinished_runs(self, repository: str) -> dict[int, Run]:
+        runs = {}
+        for status in _UNFINISHED:
+            path = f"/repos/{repository}/actions/runs?status={status}"
+            for run in await self._client.get_all(
+                path, repository, _each("workflow_runs", parse_run)
+            ):
+                if run.repository != repository:
+                    raise Refused(f"it was renamed to {run.repository}")
+                runs[run.id] = run
+        return runs
+
+    async def _read_run(self, repository: str, run_id: int, run: Run | None) -> None:
+        await self._read_jobs(repository, run_id)
+        if run:
+            self._ledger.note_origin(run_id, run.origin)
+        else:
+            await self._read_origin(repository, run_id)
+
+    async def _read_origin(self, repository: str, run_id: int) -> None:
+        if not self._ledger.knows_origin(run_id) and self._unfinished(repository, run_id):
+            path = f"/repos/{repository}/actions/runs/{run_id}"
+            run = await self._client.get(path, repository, parse_run)
+            self._ledger.note_origin(run_id, run.origin)
+
+    async def _read_jobs(self, repository: str, run_id: int) -> None:
+        def parse(body: Any) -> Job:
+            return parse_job(body, repository)
+
+        began = time.time()
+        base = f"/repos/{repository}/actions"
+        unseen = self._unfinished(repository, run_id)
+        path = f"{base}/runs/{run_id}/jobs?filter=latest"
+        jobs = await _unless_gone(self._client.get_all(path, repository, _each("jobs", parse)))
+        for job in jobs or ():
+            self._ledger.note(job, time.time(), began)
+            unseen.pop(job.id, None)
+        for known in unseen.values():  # of an earlier attempt, or of a run that was deleted
+            found = await _unless_gone(
+                self._client.get(f"{base}/jobs/{known.id}", repository, parse)
+            )
+            if found:
+                self._ledger.note(found, time.time(), began)
+            else:
+                self._drop([known])
+
+    def _unfinished(self, repository: str, run_id: int) -> dict[int, Job]:
+        return {job.id: job for job in self._ledger.unfinished(repository) if job.run_id == run_id}
+
+    def _drop(self, jobs: Iterable[Job]) -> None:
+        for job in jobs:
+            self._ledger.drop(job.id, time.time())
+
+
+def _each(key: str, parse: Callable[[Any], T]) -> Callable[[Any], list[T]]:
+    return lambda body: [parse(item) for item in body[key]]
+
+
+def _active_repositories(body: Any) -> list[str]:
+    return [r["full_name"].lower() for r in body if not r.get("archived") and not r.get("disabled")]
+
+
+async def _unless_gone(call: Awaitable[T]) -> T | None:
+    try:
+        return await call
+    except Refused as error:
+        if error.status in _GONE:
+            return None
+        raise
+
+
+async def _errors_of(calls: Iterable[Awaitable[None]]) -> list[GitHubError]:
+    """Run all the calls, so that one failure hides no other repository's jobs."""
+    errors = []
+    for outcome in await asyncio.gather(*calls, return_exceptions=True):
+        if isinstance(outcome, GitHubError):
+            errors.append(outcome)
+        elif isinstance(outcome, BaseException):
+            raise outcome
+    return errors

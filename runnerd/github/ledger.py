@@ -1,0 +1,82 @@
+"""What is known of each job, from sources that repeat, lag and swap order."""
+
+from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import replace
+
+from runnerd.model import Job, JobState, Origin
+
+_PROGRESS = {
+    JobState.QUEUED: 0,
+    JobState.WAITING: 0,
+    JobState.IN_PROGRESS: 1,
+    JobState.COMPLETED: 2,
+}
+# GitHub queues a job again if its runner has not collected it after this long.
+_PICK_UP = 60.0
+_KEEP_COMPLETED = 10.0
+_TOMBSTONES = 10_000
+
+
+class Ledger:
+    def __init__(self, on_change: Callable[[Job], None]) -> None:
+        self.jobs: dict[int, Job] = {}
+        self._on_change = on_change
+        self._origins: dict[int, Origin] = {}  # by run
+        self._completed: OrderedDict[int, None] = OrderedDict()
+
+    def note(self, job: Job, now: float, read_at: float | None = None) -> None:
+        """`read_at` is when the REST call began, or None for a webhook delivery."""
+        known = self.jobs.get(job.id)
+        if known is None and job.id in self._completed:
+            return
+        if known and not _is_news(job, known, read_at):
+            return
+        job = replace(job, origin=self._origins.get(job.run_id), changed_at=now)
+        if job.state is JobState.COMPLETED:
+            self._completed[job.id] = None
+            if len(self._completed) > _TOMBSTONES:
+                self._completed.popitem(last=False)
+        if known or job.state is not JobState.COMPLETED:
+            self.jobs[job.id] = job
+        self._on_change(job)
+
+    def knows_origin(self, run_id: int) -> bool:
+        return run_id in self._origins
+
+    def note_origin(self, run_id: int, origin: Origin) -> None:
+        if self._origins.get(run_id) != origin:
+            self._origins[run_id] = origin
+            for job in [job for job in self.jobs.values() if job.run_id == run_id]:
+                self.jobs[job.id] = replace(job, origin=origin)
+                self._on_change(self.jobs[job.id])
+
+    def drop(self, job_id: int, now: float) -> None:
+        """GitHub no longer shows it. Unlike a completion, that can be undone."""
+        if job := self.jobs.pop(job_id, None):
+            self._on_change(replace(job, state=JobState.COMPLETED, changed_at=now))
+
+    def unfinished(self, repository: str) -> list[Job]:
+        return [
+            job
+            for job in self.jobs.values()
+            if job.repository == repository and job.state is not JobState.COMPLETED
+        ]
+
+    def prune(self, now: float) -> None:
+        for job in list(self.jobs.values()):
+            if job.state is JobState.COMPLETED and now > job.changed_at + _KEEP_COMPLETED:
+                del self.jobs[job.id]
+        for run_id in self._origins.keys() - {job.run_id for job in self.jobs.values()}:
+            del self._origins[run_id]
+
+
+def _is_news(job: Job, known: Job, read_at: float | None) -> bool:
+    if job.state is known.state:
+        return job.runner not in ("", known.runner)
+    if _PROGRESS[job.state] > _PROGRESS[known.state]:
+        return True
+    if _PROGRESS[job.state] == _PROGRESS[known.state]:  # queued and waiting alternate
+        return read_at is None or read_at >= known.changed_at
+    requeued = known.state is JobState.IN_PROGRESS and read_at is not None
+    return requeued and (read_at or 0) > known.changed_at + _PICK_UP

@@ -1,0 +1,139 @@
+"""Registering and removing runners."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from runnerd.config.github import Scope
+from runnerd.github.client import Client
+from runnerd.github.errors import Refused
+
+_DEFAULT_GROUP = 1
+
+
+class Credential(NamedTuple):
+    secret: str
+    github_id: int | None = None  # not known until a runner with a token has registered itself
+
+    def __repr__(self) -> str:
+        return f"Credential(github_id={self.github_id})"
+
+
+class Download(NamedTuple):
+    """One release of the runner, for one architecture."""
+
+    url: str
+    sha256: str
+    token: str
+
+
+class Runners:
+    def __init__(self, client: Client) -> None:
+        self._client = client
+        self._groups: dict[str, int] = {}
+
+    async def check_access(self, scope: Scope) -> None:
+        """Raises Refused, with advice, if this credential cannot manage the scope's runners."""
+        try:
+            path = f"{_base(scope.name)}/runners?per_page=1"
+            await self._client.get(path, scope.name, lambda body: body["total_count"], urgent=True)
+        except Refused as error:
+            raise _with_advice(error, scope) from None
+        await self._group_id(scope)
+
+    async def mint_jit_config(self, scope: Scope, name: str, labels: Sequence[str]) -> Credential:
+        group = await self._group_id(scope)
+        try:
+            return await self._client.write(
+                "POST",
+                f"{_base(scope.name)}/runners/generate-jitconfig",
+                scope.name,
+                lambda body: Credential(body["encoded_jit_config"], int(body["runner"]["id"])),
+                {"name": name, "runner_group_id": group, "labels": list(labels)},
+            )
+        except Refused as error:
+            self._groups.pop(scope.name, None)  # it may have been made anew
+            raise _with_advice(error, scope) from None
+
+    async def mint_token(self, scope: Scope) -> Credential:
+        path = f"{_base(scope.name)}/runners/registration-token"
+        try:
+            return await self._client.write(
+                "POST", path, scope.name, lambda body: Credential(body["token"])
+            )
+        except Refused as error:
+            raise _with_advice(error, scope) from None
+
+    async def find(self, scope: str, name: str) -> int | None:
+        listed = await self._client.get_all(
+            f"{_base(scope)}/runners?name={name}", scope, _ids_by_name("runners"), urgent=True
+        )
+        return dict(listed).get(name)
+
+    async def remove(self, scope: str, github_id: int) -> bool:
+        """False if GitHub refuses because the runner has a job."""
+        try:
+            await self._client.write("DELETE", f"{_base(scope)}/runners/{github_id}", scope, bool)
+        except Refused as error:
+            if error.status == 422 and "running a job" in str(error):
+                return False
+            if error.status != 404:
+                raise
+        return True
+
+    async def downloads(self, scope: str) -> dict[str, Download]:
+        """The current runner for Linux, by architecture."""
+        path = f"{_base(scope)}/runners/downloads"
+        return await self._client.get(path, scope, _downloads, urgent=True)
+
+    async def _group_id(self, scope: Scope) -> int:
+        if scope.runner_group is None:
+            return _DEFAULT_GROUP
+        if scope.name not in self._groups:
+            path = f"{_base(scope.name)}/runner-groups"
+            parse = _ids_by_name("runner_groups")
+            groups = dict(await self._client.get_all(path, scope.name, parse, urgent=True))
+            if scope.runner_group.lower() not in groups:
+                raise Refused(
+                    f"{scope.name} has no runner group {scope.runner_group}; "
+                    f"set runner_group to one of: {', '.join(groups)}"
+                )
+            self._groups[scope.name] = groups[scope.runner_group.lower()]
+        return self._groups[scope.name]
+
+
+def _base(scope: str) -> str:
+    if scope.startswith("enterprises/"):
+        return f"/{scope}/actions"
+    return f"/repos/{scope}/actions" if "/" in scope else f"/orgs/{scope}/actions"
+
+
+def _ids_by_name(key: str) -> Callable[[Any], list[tuple[str, int]]]:
+    return lambda body: [(item["name"].lower(), int(item["id"])) for item in body[key]]
+
+
+def _downloads(body: Any) -> dict[str, Download]:
+    return {
+        item["architecture"]: Download(
+            item["download_url"],
+            item.get("sha256_checksum") or "",
+            item.get("temp_download_token") or "",
+        )
+        for item in body
+        if item["os"] == "linux"
+    }
+
+
+def _with_advice(error: Refused, scope: Scope) -> Refused:
+    if error.status not in (403, 404) or "App is not installed" in str(error):
+        return error
+    if scope.is_repository:
+        needed = '"Administration: write" on it (classic token: repo)'
+    elif scope.is_enterprise:
+        needed = "manage_runners:enterprise"
+    else:
+        needed = '"Self-hosted runners: write" on it (classic token: admin:org)'
+    return Refused(
+        f"cannot manage the runners of {scope.name}: {error}; "
+        f"check the name, and that the credential has {needed}",
+        error.status,
+    )

@@ -1,0 +1,90 @@
+"""The listener for `workflow_job` deliveries."""
+
+import asyncio
+import contextlib
+import hmac
+import os
+from collections.abc import AsyncIterator, Callable
+from typing import Any
+from urllib.parse import parse_qs
+
+import structlog
+from aiohttp import web
+from aiohttp.http_exceptions import HttpProcessingError
+from pydantic import TypeAdapter
+
+from runnerd.config.github import Webhook
+from runnerd.config.locate import ConfigError
+from runnerd.github.payloads import Delivery, parse_delivery
+
+log = structlog.get_logger()
+
+MAX_BODY = 1024 * 1024
+_READ_TIMEOUT = 30
+_OBJECT = TypeAdapter(dict[str, Any])
+
+
+def application(secret: str, receive: Callable[[Delivery], None]) -> web.Application:
+    warned = False
+
+    async def deliver(request: web.Request) -> web.Response:
+        nonlocal warned
+        body = await _read(request)
+        expected = "sha256=" + hmac.digest(secret.encode(), body, "sha256").hex()
+        given = request.headers.get("X-Hub-Signature-256", "")
+        if not given.isascii() or not hmac.compare_digest(given, expected):
+            if not warned:  # once, as anyone can send these
+                log.warning("a delivery has a wrong signature; compare the webhook's secrets")
+                warned = True
+            raise web.HTTPUnauthorized(text="wrong or missing X-Hub-Signature-256\n")
+        try:
+            # curl calls any body a form unless told otherwise.
+            if request.content_type != "application/json" and body.lstrip()[:1] != b"{":
+                body = parse_qs(body.decode(), max_num_fields=8)["payload"][0].encode()
+            if request.headers.get("X-GitHub-Event") != "workflow_job":
+                _OBJECT.validate_json(body)
+                return web.Response(text="ok\n")
+            delivery = parse_delivery(body)
+        except (ValueError, KeyError):
+            raise web.HTTPBadRequest(text="the body is not an event of GitHub's\n") from None
+        receive(delivery)
+        return web.Response(text="ok\n")
+
+    async def health(request: web.Request) -> web.Response:
+        return web.Response(text="ok\n")
+
+    app = web.Application()
+    app.add_routes([web.post("/webhook", deliver), web.get("/healthz", health)])
+    return app
+
+
+async def _read(request: web.Request) -> bytes:
+    body = bytearray()
+    try:
+        async with asyncio.timeout(_READ_TIMEOUT):
+            while max(len(body), request.content_length or 0) <= MAX_BODY:
+                if not (chunk := await request.content.readany()):
+                    return bytes(body)
+                body += chunk
+    except (TimeoutError, ConnectionError, HttpProcessingError, web.RequestPayloadError):
+        raise web.HTTPBadRequest(text="the body did not arrive whole\n") from None
+    raise web.HTTPRequestEntityTooLarge(MAX_BODY, request.content_length or len(body))
+
+
+@contextlib.asynccontextmanager
+async def listening(config: Webhook, receive: Callable[[Delivery], None]) -> AsyncIterator[None]:
+    app = application(config.key.get_secret_value(), receive)
+    # The signature is of the bytes as sent.
+    runner = web.AppRunner(app, access_log=None, auto_decompress=False, shutdown_timeout=1)
+    await runner.setup()
+    try:
+        try:
+            await web.TCPSite(runner, *config.address).start()
+        except OSError as error:
+            cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
+            raise ConfigError(
+                f"webhook.listen: cannot listen on {config.listen}: {cause}"
+            ) from None
+        yield
+    finally:
+        await runner.cleanup()

@@ -1,0 +1,44 @@
+"""The transport to this machine: a subprocess."""
+
+import asyncio
+import contextlib
+import os
+import re
+import signal
+from collections.abc import AsyncIterator
+
+from runnerd.link.channel import SHELL, Channel, LinkError
+
+# What the relay keeps of the daemon's environment. Slurm stores a copy of it, and the rest may
+# hold secrets.
+_KEPT = re.compile(
+    r"PATH|LD_LIBRARY_PATH|HOME|USER|LOGNAME|LANG|TMPDIR|KRB5CCNAME|MODULEPATH"
+    r"|XDG_RUNTIME_DIR|DBUS_SESSION_BUS_ADDRESS|SLURM_CONF|SLURM_CONF_SERVER"
+    r"|SSL_CERT_(FILE|DIR)|(?i:(https?|no)_proxy)|(APPTAINER|SINGULARITY)_TMPDIR"
+)
+
+
+@contextlib.asynccontextmanager
+async def connect() -> AsyncIterator[Channel]:
+    try:
+        process = await asyncio.create_subprocess_exec(
+            *SHELL,
+            stdin=asyncio.subprocess.PIPE,
+            stdout=asyncio.subprocess.PIPE,
+            stderr=asyncio.subprocess.STDOUT,
+            env={name: value for name, value in os.environ.items() if _KEPT.fullmatch(name)},
+            start_new_session=True,  # Ctrl-C is for the daemon alone
+        )
+    except OSError as error:
+        raise LinkError(f"cannot start bash: {error.strerror}") from None
+    stdin, stdout = process.stdin, process.stdout
+    assert stdin and stdout
+    try:
+        yield Channel(stdin.write, lambda: stdout.read(1 << 16))
+    finally:
+        stdin.close()  # which tells the relay to end
+        try:
+            await asyncio.wait_for(process.wait(), 2)
+        except TimeoutError:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)

@@ -1,0 +1,192 @@
+"""A machine as the daemon uses it: commands, mailboxes and the cache, all through its link."""
+
+import asyncio
+import contextlib
+import functools
+import shlex
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+import structlog
+
+from runnerd.agent import messages
+from runnerd.config.backends import LOCAL, BackendBase
+from runnerd.link import bootstrap, local
+from runnerd.link.channel import LinkError, Transport
+from runnerd.link.link import Link, RelayError
+
+log = structlog.get_logger()
+
+_FILE_TIMEOUT = 30
+_REMOVE_TIMEOUT = 1300  # a workspace can hold a million files
+_FETCH_TIMEOUT = 2 * 3600
+_MARGIN = 15  # for the relay to report a timeout of its own
+
+
+class Listener(Protocol):
+    def on_report(self, allocation: str, report: messages.Report) -> None: ...
+
+    def on_machine_change(self, backend: str) -> None:
+        """A link went up or down, or an agent's process ended."""
+
+
+class Facts(NamedTuple):
+    home: str
+    user: str
+    arch: str
+    work_dir: str
+    agent: str
+
+    def expand(self, path: str) -> str:
+        return self.home + path[1:] if path.startswith("~") else path
+
+
+class Result(NamedTuple):
+    code: int | None  # None if it timed out
+    stdout: str
+    stderr: str
+
+
+class Machine:
+    def __init__(
+        self, backend: str, target: str, config: BackendBase, state_dir: Path, listener: Listener
+    ) -> None:
+        self.config = config
+        self._backend = backend
+        self._listener = listener
+        self._watched: set[str] = set()
+        self._must_watch = asyncio.Event()
+        self._facts: Facts | None = None
+        work_dir = config.work_dir or (str(state_dir / "work") if target == LOCAL else "~/.runnerd")
+        self._link = Link(
+            "this machine" if target == LOCAL else target,
+            _transport(target, config),
+            bootstrap.relay_input(config.prologue, config.python, work_dir),
+            self._on_event,
+        )
+
+    @property
+    def problem(self) -> str:
+        return self._link.problem
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._link.run())
+            tasks.create_task(self._tell_each_relay_what_to_watch())
+
+    async def facts(self) -> Facts:
+        await self._link.connected()
+        assert self._facts
+        return self._facts
+
+    async def scratch_dir(self) -> str:
+        facts = await self.facts()
+        return facts.expand(self.config.scratch_dir or facts.work_dir)
+
+    async def command(
+        self,
+        argv: Sequence[str],
+        timeout: float,
+        stdin: str = "",
+        env: Mapping[str, str] | None = None,
+    ) -> Result:
+        args = {"argv": argv, "timeout": timeout, "stdin": stdin, "env": env or {}}
+        return Result(*await self._link.call("run", timeout + _MARGIN, **args))
+
+    async def exists(self, path: str) -> bool:
+        return bool(await self._link.call("exists", _FILE_TIMEOUT, path=path))
+
+    # The cache
+
+    async def pull_image(
+        self, engine: str, url: str, args: Sequence[str], max_age: float | None
+    ) -> str:
+        return await self._fetch("pull", engine=engine, url=url, args=args, max_age=max_age)
+
+    async def download_runner(self, url: str, sha256: str, token: str) -> str:
+        return await self._fetch("download", url=url, sha256=sha256, token=token)
+
+    async def _fetch(self, op: str, **args: Any) -> str:
+        deadline = _FETCH_TIMEOUT + _MARGIN
+        return str(await self._link.call(op, deadline, timeout=_FETCH_TIMEOUT, **args))
+
+    # Mailboxes
+
+    def adopt(self, allocation: str) -> None:
+        """Watch a mailbox that an earlier daemon opened."""
+        self._watched.add(allocation)
+
+    async def open_mailbox(self, spec: messages.Spec) -> None:
+        self._watched.add(spec.allocation)
+        await self._on_mailbox("open", spec.allocation, spec=messages.encode(spec))
+
+    async def send_order(self, allocation: str, order: messages.Start | messages.Stop) -> None:
+        await self._on_mailbox("order", allocation, order=messages.encode(order))
+
+    async def collect_reports(self) -> None:
+        """Returns once the listener has had every report written so far."""
+        await self._link.call("watch", _FILE_TIMEOUT, allocations=list(self._watched))
+
+    async def agent_log(self, allocation: str) -> str:
+        return str(await self._on_mailbox("log", allocation))
+
+    async def remove_files(self, allocation: str) -> str:
+        """Remove its mailbox and its workspaces. Returns what stood in the way, if anything."""
+        self._watched.discard(allocation)
+        args = {"allocation": allocation, "scratch_dir": await self.scratch_dir()}
+        return await self._link.call("remove", _REMOVE_TIMEOUT, **args) or ""
+
+    # Agents
+
+    async def agent_script(self, allocation: str, launcher: str = "") -> str:
+        facts = await self.facts()
+        paths = shlex.join([facts.agent, f"{facts.work_dir}/{allocation}"])
+        command = f"{launcher} {bootstrap.python_command(self.config.python)} {paths}"
+        return bootstrap.agent_script(self.config.prologue, command.lstrip())
+
+    async def start_agent(self, allocation: str) -> int:
+        script = await self.agent_script(allocation)
+        return int(await self._on_mailbox("start", allocation, script=script))
+
+    async def living_agents(self, allocations: Sequence[str]) -> set[str]:
+        return set(await self._link.call("alive", _FILE_TIMEOUT, allocations=allocations))
+
+    async def end_agent(self, allocation: str) -> None:
+        await self._link.call("end", 3 * _FILE_TIMEOUT, allocation=allocation)
+
+    async def _on_mailbox(self, op: str, allocation: str, **args: Any) -> Any:
+        return await self._link.call(op, _FILE_TIMEOUT, allocation=allocation, **args)
+
+    async def _tell_each_relay_what_to_watch(self) -> None:
+        while True:
+            await self._must_watch.wait()
+            self._must_watch.clear()
+            with contextlib.suppress(LinkError, RelayError):  # each observation asks again
+                await self.collect_reports()
+
+    def _on_event(self, event: dict[str, Any]) -> None:
+        if event["event"] == "report":
+            self._on_report(event["allocation"], event["report"])
+            return
+        if event["event"] == "hello":
+            self._facts = Facts(*(event[name] for name in Facts._fields))
+            self._must_watch.set()
+        self._listener.on_machine_change(self._backend)
+
+    def _on_report(self, allocation: str, text: str) -> None:
+        try:
+            report = messages.decode(text)
+        except ValueError as error:
+            log.warning("unreadable report", allocation=allocation, reason=str(error))
+            return
+        if isinstance(report, messages.Report):
+            self._listener.on_report(allocation, report)
+
+
+def _transport(target: str, config: BackendBase) -> Transport:
+    if target == LOCAL:
+        return local.connect
+    from runnerd.link import ssh  # asyncssh takes 10 MiB
+
+    return functools.partial(ssh.connect, target, config.ssh_config)

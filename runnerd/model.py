@@ -1,0 +1,206 @@
+"""Jobs, allocations, runners and actions: frozen values with no I/O.
+
+Times are seconds since the epoch, on the daemon's clock.
+"""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+
+class JobState(StrEnum):
+    QUEUED = "queued"
+    WAITING = "waiting"  # held by GitHub, for an approval or a concurrency limit
+    IN_PROGRESS = "in_progress"
+    COMPLETED = "completed"
+
+
+@dataclass(frozen=True, slots=True)
+class Origin:
+    """Where a run's code came from."""
+
+    event: str
+    fork: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    id: int
+    run_id: int
+    repository: str  # lower case, as are the labels
+    name: str
+    labels: frozenset[str]
+    state: JobState
+    created_at: float
+    url: str = ""
+    runner: str = ""
+    origin: Origin | None = None  # None until the job's run has been read
+    changed_at: float = 0.0
+
+
+@dataclass(frozen=True, slots=True)
+class Queue:
+    """How well a scope's queued jobs are known."""
+
+    polled_at: float = 0.0  # when the last complete poll began; 0 before the first
+    problem: str = ""
+    unreadable: bool = False  # none of its repositories could be read
+
+
+class Presence(StrEnum):
+    PRESENT = "present"
+    GONE = "gone"
+    UNKNOWN = "unknown"
+
+
+@dataclass(frozen=True, slots=True)
+class Sighting:
+    """What a backend saw of one allocation."""
+
+    presence: Presence
+    reason: str = ""
+    handle: str = ""
+    running: bool = False
+    expected_start: float | None = None
+
+
+class AllocationState(StrEnum):
+    REQUESTED = "requested"
+    PENDING = "pending"
+    READY = "ready"
+    OCCUPIED = "occupied"
+    RELEASING = "releasing"
+    ENDED = "ended"
+
+
+@dataclass(frozen=True, slots=True)
+class Allocation:
+    name: str
+    pool: str
+    backend: str
+    created_at: float
+    # The limits that its agent was given. They outlast a change of config.
+    start_window: float  # for how long after it is ready a runner may still start
+    idle_timeout: float
+    job_timeout: float
+    host: str = ""  # on backends where the planner chooses one
+    gpus: int = 0
+    state: AllocationState = AllocationState.REQUESTED
+    reason: str = ""
+    submitted: bool = False  # the backend may have heard of it
+    handle: str = ""  # the backend's own id
+    presence: Presence = Presence.UNKNOWN
+    expected_start: float | None = None
+    running_at: float | None = None  # according to the backend
+    ready_at: float | None = None  # according to the agent
+    node: str = ""
+    arch: str = ""
+    runners: int = 0  # how many were started on it
+    finished: bool = False  # its agent will serve nothing more
+    failed: bool = False
+    attempts: int = 0  # actions on it that failed in a row
+    retry_at: float = 0.0
+    ended_at: float | None = None
+
+
+class RunnerState(StrEnum):
+    REGISTERING = "registering"
+    STARTING = "starting"
+    IDLE = "idle"
+    BUSY = "busy"
+    DEREGISTERING = "deregistering"
+    ENDED = "ended"
+
+
+@dataclass(frozen=True, slots=True)
+class Runner:
+    name: str
+    allocation: str
+    pool: str
+    scope: str
+    created_at: float
+    state: RunnerState = RunnerState.REGISTERING
+    reason: str = ""
+    registered: bool = True  # GitHub may list it
+    github_id: int | None = None
+    connected_at: float | None = None
+    busy_at: float | None = None
+    run_id: int | None = None  # according to the agent
+    job_id: int | None = None  # according to GitHub
+    stop_sent: bool = False
+    exited: bool = False  # it has no process, and never will again
+    attempts: int = 0
+    retry_at: float = 0.0
+    ended_at: float | None = None
+
+
+class Fault(StrEnum):
+    UNAVAILABLE = "unavailable"  # full or out of reach for now
+    REFUSED = "refused"  # misconfigured: someone has to act
+    BROKEN = "broken"  # hardware was granted, but no working runner came of it
+
+
+@dataclass(frozen=True, slots=True)
+class Trouble:
+    """Why a pool or a scope is held back, and until when."""
+
+    name: str  # see pool_key and scope_key
+    fault: Fault
+    reason: str
+    failures: int
+    failed_at: float
+    retry_at: float
+    settings: str = ""  # a digest of the config that failed; a new config gets a new chance
+
+
+def pool_key(pool: str) -> str:
+    return f"pool {pool}"
+
+
+def scope_key(scope: str) -> str:
+    return f"scope {scope}"
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """Ask a pool's backend for a new allocation."""
+
+    pool: str
+    host: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Release:
+    allocation: str
+    reason: str
+    failed: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Register:
+    """Mint a credential and start a runner with it."""
+
+    allocation: str
+    scope: str
+
+
+@dataclass(frozen=True, slots=True)
+class Deregister:
+    runner: str
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class Stop:
+    """Ask the agent to stop a runner, unless it has seen a job."""
+
+    runner: str
+
+
+@dataclass(frozen=True, slots=True)
+class Close:
+    """End the record of a runner of which nothing is left."""
+
+    runner: str
+
+
+Action = Request | Release | Register | Deregister | Stop | Close

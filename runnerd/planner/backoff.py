@@ -1,0 +1,25 @@
+"""How long to wait after a failure."""
+
+from runnerd.model import Fault, Trouble
+
+# The first wait and the longest, in seconds.
+_WAITS = {
+    Fault.UNAVAILABLE: (2.0, 60.0),
+    Fault.BROKEN: (10.0, 900.0),  # each try costs GPU time
+    Fault.REFUSED: (900.0, 900.0),  # only a person can mend it
+}
+
+
+def delay(failures: int, fault: Fault = Fault.UNAVAILABLE) -> float:
+    first, longest = _WAITS[fault]
+    return min(first * (1 << min(failures - 1, 20)), longest)
+
+
+def after_failure(
+    previous: Trouble | None, name: str, fault: Fault, reason: str, *, began: float, now: float
+) -> Trouble:
+    """Tries that were under way together count as one failure."""
+    failures = 1
+    if previous and previous.fault is fault:
+        failures = previous.failures + (began >= previous.failed_at)
+    return Trouble(name, fault, reason, failures, now, now + delay(failures, fault))

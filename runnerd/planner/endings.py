@@ -1,0 +1,97 @@
+"""Ending what is over, whatever the demand.
+
+A runner is deregistered first and stopped second: GitHub refuses the first step while it has a
+job, and the agent refuses the second if it has seen one.
+"""
+
+from runnerd.model import (
+    Allocation,
+    AllocationState,
+    Close,
+    Deregister,
+    Presence,
+    Release,
+    Runner,
+    RunnerState,
+    Stop,
+)
+from runnerd.planner.snapshot import Draft, Snapshot
+
+# GitHub's REST API can go on listing a job as queued for about 20 s after it was taken.
+REST_LAG = 30.0
+# An agent enforces the timeouts itself. The daemon steps in only if it clearly has not.
+_OVERDUE = 600.0
+
+
+def end_what_is_over(draft: Draft) -> None:
+    for runner in draft.snapshot.runners.values():
+        _end_runner(draft, runner)
+    for allocation in draft.snapshot.allocations.values():
+        _end_allocation(draft, allocation)
+
+
+def took_unknown_job(snapshot: Snapshot, runner: Runner) -> bool:
+    """Whether one of the jobs that still look queued may be the one that this runner took."""
+    if runner.busy_at is None or runner.job_id is not None:
+        return False
+    queue = snapshot.queues.get(runner.scope)
+    return queue is not None and queue.polled_at < runner.busy_at + REST_LAG
+
+
+def _end_runner(draft: Draft, runner: Runner) -> None:
+    if runner.exited or runner.state is RunnerState.DEREGISTERING:
+        if runner.registered:
+            draft.end(runner, Deregister(runner.name, runner.reason))
+        elif not runner.exited and not runner.stop_sent:
+            draft.end(runner, Stop(runner.name))
+        elif runner.exited and not took_unknown_job(draft.snapshot, runner):
+            draft.end(runner, Close(runner.name))
+        draft.ending.add(runner.name)
+    elif runner.state is RunnerState.REGISTERING and runner.name not in draft.snapshot.working:
+        draft.end(runner, Deregister(runner.name, "its registration was interrupted"))
+
+    allocation = draft.snapshot.allocations.get(runner.allocation)
+    if runner.exited or allocation is None or allocation.state is AllocationState.RELEASING:
+        return
+    if runner.state is RunnerState.IDLE and runner.connected_at is not None:
+        if draft.has_come(runner.connected_at + allocation.idle_timeout):
+            draft.end(runner, Deregister(runner.name, "no job came within idle_timeout"))
+        elif runner.pool not in draft.snapshot.config.pools:
+            draft.end(runner, Deregister(runner.name, "its pool left the config"))
+    latest_start = runner.busy_at or runner.created_at + allocation.idle_timeout
+    if draft.has_come(latest_start + allocation.job_timeout + _OVERDUE):
+        draft.end(allocation, Release(allocation.name, "its runner outlasted job_timeout"))
+
+
+def _end_allocation(draft: Draft, allocation: Allocation) -> None:
+    if allocation.name in draft.ending:
+        return
+    if allocation.backend not in draft.snapshot.config.backends:
+        draft.ending.add(allocation.name)  # out of reach; its agent keeps its own deadlines
+    elif release := _release(draft, allocation):
+        draft.end(allocation, release)
+
+
+def _release(draft: Draft, allocation: Allocation) -> Release | None:
+    name, state = allocation.name, allocation.state
+    if state is AllocationState.RELEASING or allocation.finished:
+        return Release(name, allocation.reason, allocation.failed)
+    if allocation.presence is Presence.GONE:
+        return Release(name, allocation.reason, failed=allocation.ready_at is None)
+    if state is AllocationState.OCCUPIED:
+        return None
+    if not allocation.submitted and name not in draft.snapshot.working:
+        return Release(name, "its request was interrupted")
+    pool = draft.snapshot.config.pools.get(allocation.pool)
+    if pool is None:
+        return Release(name, "its pool left the config")
+    if allocation.ready_at is not None:
+        if draft.has_come(allocation.ready_at + allocation.start_window):
+            return Release(name, "too little of max_lifetime is left for a job")
+    elif (
+        allocation.running_at is not None
+        and allocation.presence is Presence.PRESENT
+        and draft.has_come(allocation.running_at + pool.ready_timeout)
+    ):
+        return Release(name, "its agent did not report within ready_timeout", failed=True)
+    return None

@@ -1,0 +1,55 @@
+"""What the planner is told, and what it answers."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+
+from runnerd.config.settings import Config
+from runnerd.model import Action, Allocation, Job, Queue, Runner, Trouble
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    config: Config
+    jobs: Collection[Job]
+    allocations: Mapping[str, Allocation]  # those that have not ended, as for runners
+    runners: Mapping[str, Runner]
+    queues: Mapping[str, Queue]  # by scope
+    troubles: Mapping[str, Trouble]
+    unreachable: Mapping[tuple[str, str], str]  # (backend, machine) -> why
+    working: Collection[str]  # allocations and runners with an action under way
+
+
+@dataclass
+class Plan:
+    actions: list[Action] = field(default_factory=list)
+    reasons: dict[int, str] = field(default_factory=dict)  # why each waiting job waits
+    wake_at: float | None = None  # when the same snapshot would give another plan
+
+
+class Draft:
+    """A plan in the making."""
+
+    def __init__(self, snapshot: Snapshot, now: float) -> None:
+        self.snapshot = snapshot
+        self.now = now
+        self.plan = Plan()
+        self.ending: set[str] = set()  # allocations and runners that are no supply any more
+
+    def has_come(self, moment: float) -> bool:
+        """If it has not, the plan asks for another pass at that moment."""
+        if moment <= self.now:
+            return True
+        if self.plan.wake_at is None or moment < self.plan.wake_at:
+            self.plan.wake_at = moment
+        return False
+
+    def can_act_on(self, record: Allocation | Runner) -> bool:
+        return record.name not in self.snapshot.working and self.has_come(record.retry_at)
+
+    def act(self, record: Allocation | Runner, action: Action) -> None:
+        if self.can_act_on(record):
+            self.plan.actions.append(action)
+
+    def end(self, record: Allocation | Runner, action: Action) -> None:
+        self.ending.add(record.name)
+        self.act(record, action)

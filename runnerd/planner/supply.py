@@ -1,0 +1,55 @@
+"""What could serve a job without a new allocation."""
+
+from collections import defaultdict, deque
+
+from runnerd.model import Allocation, AllocationState, Runner, RunnerState
+from runnerd.planner.endings import took_unknown_job
+from runnerd.planner.routing import Route
+from runnerd.planner.snapshot import Draft
+
+
+class Supply:
+    """Jobs take from the front of each line. What stays is spare."""
+
+    def __init__(self, draft: Draft) -> None:
+        snapshot = draft.snapshot
+        # Runners serve only their own scope. Allocations serve any of their pool's.
+        self.just_busy: dict[tuple[Route, int | None], list[Runner]] = defaultdict(list)
+        self.runners: dict[Route, deque[Runner]] = defaultdict(deque)
+        self.ready: dict[str, deque[Allocation]] = defaultdict(deque)
+        self.emptying: dict[str, deque[Allocation]] = defaultdict(deque)
+        self.pending: dict[str, deque[Allocation]] = defaultdict(deque)
+
+        emptying = set()
+        for runner in snapshot.runners.values():
+            route = Route(runner.pool, runner.scope)
+            if took_unknown_job(snapshot, runner):
+                self.just_busy[route, runner.run_id].append(runner)
+            elif runner.busy_at is None and not runner.exited:
+                if runner.name in draft.ending:
+                    emptying.add(runner.allocation)
+                elif runner.allocation not in draft.ending and runner.state is not RunnerState.BUSY:
+                    self.runners[route].append(runner)
+
+        # Oldest first: it has the best place in Slurm's queue.
+        for allocation in sorted(snapshot.allocations.values(), key=lambda a: a.created_at):
+            if allocation.name in draft.ending:
+                continue
+            if allocation.state is AllocationState.READY:
+                self.ready[allocation.pool].append(allocation)
+            elif allocation.state is not AllocationState.OCCUPIED:
+                self.pending[allocation.pool].append(allocation)
+            elif allocation.name in emptying:
+                self.emptying[allocation.pool].append(allocation)
+
+    def take_idle_runner(self, pool: str) -> Runner | None:
+        """One that no job of its own scope has claimed."""
+        for route, runners in self.runners.items():
+            if route.pool == pool and (idle := self.idle_among(runners)):
+                runners.remove(idle[0])
+                return idle[0]
+        return None
+
+    @staticmethod
+    def idle_among(runners: deque[Runner]) -> list[Runner]:
+        return [runner for runner in runners if runner.state is RunnerState.IDLE]

@@ -1,0 +1,228 @@
+"""The services that GitHub's runner talks to: sessions, messages, jobs and logs."""
+
+import asyncio
+import base64
+import contextlib
+import functools
+import json
+import secrets
+import uuid
+from typing import Any
+
+import jwt
+from aiohttp import web
+from cryptography.hazmat.primitives.asymmetric import rsa
+
+from runnerd.standin.job_message import job_message
+from runnerd.standin.world import Job, Runner, World
+
+_LONG_POLL = 50
+_CONCLUSIONS = {"succeeded": "success", "canceled": "cancelled"}
+
+
+class Broker:
+    def __init__(self, world: World, url: str) -> None:
+        self.registration_tokens: dict[str, str] = {}  # -> scope
+        self.setup_tokens: dict[str, str] = {}  # what config.sh gets for one of those
+        self.jit_configs: list[str] = []
+        self.too_old = False  # refuse runners as GitHub does an outdated version
+        self._world = world
+        self._base = url + "/"
+
+    def routes(self) -> list[web.RouteDef]:
+        return [
+            web.post("/token", self._token),
+            web.post("/session", self._open_session),
+            web.delete("/session", self._close_session),
+            web.get("/message", self._message),
+            web.post("/acquirejob", self._acquire),
+            web.post("/renewjob", _answer({"lockedUntil": "2100-01-01T00:00:00Z"})),
+            web.post("/completejob", self._complete),
+            web.post("/twirp/{service}/{method}", self._results),
+            web.put("/blob/{job}/{kind}", self._upload),
+            web.post("/api/v3/actions/runner-registration", self._begin_setup),
+            web.get("/tenant/_apis/connectionData", _answer({"locationServiceData": {}})),
+            web.post("/api/v3/actions/runners/register", self._register),
+        ]
+
+    def jit_config(self, runner: Runner) -> str:
+        files = {
+            ".runner": {
+                **dict.fromkeys(("DisableUpdate", "Ephemeral", "UseV2Flow"), "True"),
+                **dict.fromkeys(("ServerUrl", "ServerUrlV2"), self._base),
+                "AgentId": str(runner.id),
+                "AgentName": runner.name,
+                "IsHostedServer": "False",  # or it would probe github.com
+                "WorkFolder": "_work",
+            },
+            ".credentials": {
+                "Scheme": "OAuth",
+                "Data": {"ClientId": runner.client_id, "AuthorizationUrl": self._base + "token"},
+            },
+            ".credentials_rsaparams": _key(),
+        }
+        self.jit_configs.append(_encode({name: _encode(data) for name, data in files.items()}))
+        return self.jit_configs[-1]
+
+    def registration_token(self, scope: str) -> str:
+        token = secrets.token_hex(15).upper()
+        self.registration_tokens[token] = scope
+        return token
+
+    def _runner(self, client_id: str) -> Runner | None:
+        return next((r for r in self._world.runners.values() if r.client_id == client_id), None)
+
+    def _caller(self, request: web.Request) -> Runner:
+        if runner := self._runner(_bearer(request)):
+            return runner
+        raise _refusal(web.HTTPNotFound, "RunnerNotFound", "The runner was not found.")
+
+    def _job(self, guid: str) -> Job:
+        return next(job for job in self._world.jobs.values() if job.guid == guid)
+
+    async def _token(self, request: web.Request) -> web.Response:
+        assertion = str((await request.post())["client_assertion"])
+        client_id = jwt.decode(assertion, options={"verify_signature": False})["iss"]
+        if self._runner(client_id) is None:
+            return web.json_response({"error": "invalid_client"}, status=400)
+        return web.json_response(
+            {"access_token": client_id, "token_type": "JWT", "expires_in": 3600}
+        )
+
+    async def _open_session(self, request: web.Request) -> web.Response:
+        runner = self._caller(request)
+        if runner.online:
+            raise web.HTTPConflict
+        runner.online = True
+        self._world.changed()
+        return web.json_response({"sessionId": str(uuid.uuid4())})
+
+    async def _close_session(self, request: web.Request) -> web.Response:
+        if runner := self._runner(_bearer(request)):
+            runner.online = False
+            self._world.changed()
+        return web.json_response({})
+
+    async def _message(self, request: web.Request) -> web.Response:
+        """The server cancels this when the runner abandons a poll, so no message is lost."""
+        if self.too_old:
+            text = "Runner version is deprecated and cannot receive messages."
+            raise _refusal(web.HTTPForbidden, "RunnerVersionTooOld", text)
+        # After its job the runner is removed, but it has to be left to exit by itself.
+        runner = next(r for r in self._world.registered if r.client_id == _bearer(request))
+
+        def has_news() -> bool:
+            if job := self._world.assign(runner):
+                body = {"runner_request_id": job.guid, "run_service_url": self._base}
+                runner.inbox.append(("RunnerJobRequest", body))
+            return bool(runner.inbox) or not (runner.job or runner.id in self._world.runners)
+
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_LONG_POLL):
+                await self._world.until(has_news)
+        if not runner.inbox:
+            if not runner.job:
+                self._caller(request)
+            return web.Response(status=202)
+        kind, body = runner.inbox.pop(0)
+        return web.json_response({"messageId": 1, "messageType": kind, "body": json.dumps(body)})
+
+    async def _acquire(self, request: web.Request) -> web.Response:
+        job = self._job((await request.json())["jobMessageId"])
+        return web.json_response(job_message(job, self._base))
+
+    async def _complete(self, request: web.Request) -> web.Response:
+        body = await request.json()
+        conclusion = _CONCLUSIONS.get(body["conclusion"].lower(), "failure")
+        self._world.complete(self._job(body["jobId"]), conclusion)
+        return web.json_response({})
+
+    async def _results(self, request: web.Request) -> web.Response:
+        method = request.match_info["method"]
+        if not method.endswith("SignedBlobURL"):
+            return web.json_response({"ok": True})
+        job = (await request.json())["workflow_job_run_backend_id"]
+        url = f"{self._base}blob/{job}/{'job' if 'JobLogs' in method else 'step'}?sig=0"
+        return web.json_response(
+            {
+                "logs_url": url,
+                "summary_url": url,
+                "blob_storage_type": "BLOB_STORAGE_TYPE_AZURE",
+                "soft_size_limit": 1 << 20,
+            }
+        )
+
+    async def _upload(self, request: web.Request) -> web.Response:
+        text = (await request.read()).decode("utf-8-sig", errors="replace")
+        if request.match_info["kind"] == "job":
+            self._job(request.match_info["job"]).log += text
+            self._world.changed()
+        return web.Response(status=200 if request.query.get("comp") == "seal" else 201)
+
+    async def _begin_setup(self, request: web.Request) -> web.Response:
+        scope = self.registration_tokens.get(_bearer(request))
+        if scope is None:
+            raise web.HTTPNotFound
+        self.setup_tokens[token := secrets.token_hex(16)] = scope
+        return web.json_response(
+            {
+                "url": self._base + "tenant/",
+                "token_schema": "OAuthAccessToken",
+                "token": token,
+                "use_v2_flow": True,
+            }
+        )
+
+    async def _register(self, request: web.Request) -> web.Response:
+        scope = (self.registration_tokens | self.setup_tokens).get(_bearer(request))
+        body = await request.json()
+        if scope is None or not body["ephemeral"]:
+            raise web.HTTPForbidden
+        labels = [label["name"] for label in body["labels"]]
+        runner = self._world.register(scope, body["name"], labels, body["group_id"])
+        authorization = {
+            "authorization_url": self._base + "token",
+            "server_url": self._base,
+            "client_id": runner.client_id,
+        }
+        return web.json_response({"id": runner.id, "authorization": authorization})
+
+
+def _bearer(request: web.Request) -> str:
+    return request.headers.get("Authorization", "").partition(" ")[2]
+
+
+def _answer(body: dict[str, Any]) -> Any:
+    async def serve(request: web.Request) -> web.Response:
+        return web.json_response(body)
+
+    return serve
+
+
+def _refusal(kind: type[web.HTTPError], name: str, message: str) -> web.HTTPError:
+    body = {"source": "actions-broker-listener", "errorKind": name, "errorMessage": message}
+    return kind(text=json.dumps(body), content_type="application/json")
+
+
+def _encode(value: Any) -> str:
+    return base64.b64encode(json.dumps(value).encode()).decode()
+
+
+@functools.cache
+def _key() -> dict[str, str]:
+    """One for all runners: making a key is slow, and no signature is checked."""
+    key = rsa.generate_private_key(65537, 2048).private_numbers()
+    numbers = {
+        "modulus": (key.public_numbers.n, 256),
+        "exponent": (key.public_numbers.e, 3),
+        "d": (key.d, 256),
+        "p": (key.p, 128),
+        "q": (key.q, 128),
+        "dp": (key.dmp1, 128),
+        "dq": (key.dmq1, 128),
+        "inverseQ": (key.iqmp, 128),
+    }
+    return {
+        name: base64.b64encode(number.to_bytes(size)).decode()
+        for name, (number, size) in numbers.items()
+    }

@@ -1,0 +1,70 @@
+"""A job as the runner receives it."""
+
+import uuid
+from typing import Any
+
+import jwt
+
+from runnerd.standin.shapes import Json
+from runnerd.standin.world import Job, Run, Step
+
+
+def job_message(job: Job, base: str) -> Json:
+    run = job.run
+    token = jwt.encode({"jti": job.guid}, "", "none")  # the runner insists on a JWT
+    variables = {
+        "system.github.results_endpoint": base,
+        "system.github.results_upload_with_sdk": "true",
+        "system.github.token": "job-token",
+        "DistributedTask.AllowRunnerContainerHooks": "true",
+    }
+    github = {
+        "repository": run.repository,
+        "run_id": str(run.id),
+        "event_name": run.event,
+        "event": _event(run),
+    }
+    authorization = {"scheme": "OAuth", "parameters": {"AccessToken": token}}
+    return {
+        "messageType": "RunnerJobRequest",
+        "plan": {"planId": str(uuid.uuid4())},
+        "timeline": {"id": str(uuid.uuid4())},
+        "jobId": job.guid,
+        "jobName": "job",
+        "jobDisplayName": job.name,
+        "resources": {
+            "endpoints": [
+                {"name": "SystemVssConnection", "url": base, "authorization": authorization}
+            ]
+        },
+        "variables": {name: {"value": value} for name, value in variables.items()},
+        "contextData": {"github": _context(github)},
+        "steps": [_step(number, step) for number, step in enumerate(job.steps)],
+    }
+
+
+def _event(run: Run) -> Json:
+    head = run.head_repository and {"full_name": run.head_repository}
+    event: Json = {"repository": {"full_name": run.repository}}
+    if run.event.startswith("pull_request"):
+        event["pull_request"] = {"head": {"repo": head}}
+    elif run.event == "workflow_run":
+        event["workflow_run"] = {"head_repository": head}
+    return event
+
+
+def _step(number: int, step: Step) -> Json:
+    return {
+        "type": "action",
+        "id": str(uuid.uuid4()),
+        "name": f"step_{number}",
+        "reference": {"type": "script"},
+        "condition": step.condition,
+        "inputs": {"type": 2, "map": [{"key": "script", "value": step.script}]},
+    }
+
+
+def _context(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {"t": 2, "d": [{"k": key, "v": _context(item)} for key, item in value.items()]}
+    return value

@@ -1,0 +1,204 @@
+"""The part of GitHub's REST API that runnerd calls, under /api/v3 as on GHES."""
+
+import hashlib
+import json
+import secrets
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import jwt
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from runnerd.standin.broker import Broker
+from runnerd.standin.shapes import Json, Shapes, timestamp
+from runnerd.standin.world import World
+
+_SCOPES = ("/repos/{owner}/{repo}", "/orgs/{org}", "/enterprises/{enterprise}")
+
+
+def error(kind: type[web.HTTPError], message: str) -> web.HTTPError:
+    body = {"message": message, "documentation_url": "", "status": str(kind.status_code)}
+    return kind(text=json.dumps(body), content_type="application/json")
+
+
+def _not_found() -> web.HTTPError:
+    return error(web.HTTPNotFound, "Not Found")
+
+
+class Rest:
+    def __init__(self, world: World, shapes: Shapes, broker: Broker) -> None:
+        self.token = "ghp_" + secrets.token_hex(18)
+        self.app_key: str | None = None  # an App's public key, in PEM
+        self.app_tokens: set[str] = set()
+        self.downloads: list[Json] = []
+        self.page_size = 100  # the most; lower it to see paging with few items
+        self.limit = self.remaining = 5000
+        self.reset_at = int(time.time()) + 3600
+        self._world = world
+        self._shapes = shapes
+        self._broker = broker
+
+    def routes(self) -> list[web.RouteDef]:
+        repo = _SCOPES[0]
+        table: list[tuple[str, str, Handler]] = [
+            ("GET", repo + "/actions/runs", self._runs),
+            ("GET", repo + "/actions/runs/{id}", self._run),
+            ("GET", repo + "/actions/runs/{id}/jobs", self._jobs),
+            ("GET", repo + "/actions/jobs/{id}", self._job),
+            ("GET", repo + "/installation", self._installation),
+            ("GET", "/orgs/{org}/installation", self._installation),
+            ("GET", "/orgs/{org}/repos", self._repositories),
+            ("POST", "/app/installations/{id}/access_tokens", self._installation_token),
+        ]
+        for scope in _SCOPES:
+            runners = scope + "/actions/runners"
+            table += [
+                ("GET", runners, self._runners),
+                ("GET", runners + "/downloads", self._downloads),
+                ("POST", runners + "/generate-jitconfig", self._jit_config),
+                ("POST", runners + "/registration-token", self._registration_token),
+                ("DELETE", runners + "/{id}", self._delete_runner),
+                ("GET", scope + "/actions/runner-groups", self._groups),
+            ]
+        return [web.route(verb, "/api/v3" + path, self._guarded(to)) for verb, path, to in table]
+
+    def _guarded(self, handler: Handler) -> Handler:
+        """Authentication, ETags and the rate limit."""
+
+        async def serve(request: web.Request) -> web.StreamResponse:
+            self._authenticate(request)
+            if self.remaining == 0:
+                refusal = error(web.HTTPForbidden, "API rate limit exceeded")
+                refusal.headers.update(self._quota())
+                raise refusal
+            reply = await handler(request)
+            if request.method == "GET" and isinstance(reply, web.Response):
+                tied_to = f"{request.headers['Authorization']} {reply.text}"
+                etag = f'W/"{hashlib.sha256(tied_to.encode()).hexdigest()}"'
+                if request.headers.get("If-None-Match") == etag:
+                    return web.Response(status=304, headers={"ETag": etag, **self._quota()})
+                reply.headers["ETag"] = etag
+            self.remaining = max(0, self.remaining - 1)
+            reply.headers.update(self._quota())
+            return reply
+
+        return serve
+
+    def _quota(self) -> dict[str, str]:
+        values = {"limit": self.limit, "remaining": self.remaining, "reset": self.reset_at}
+        return {f"x-ratelimit-{name}": str(value) for name, value in values.items()}
+
+    def _authenticate(self, request: web.Request) -> None:
+        token = request.headers.get("Authorization", "").partition(" ")[2]
+        if request.path.endswith(("/installation", "/access_tokens")):
+            try:
+                jwt.decode(token, self.app_key or "", ["RS256"])
+            except jwt.PyJWTError:
+                raise error(web.HTTPUnauthorized, "A JSON web token could not be decoded") from None
+        elif token not in (self.token, *self.app_tokens, *self._broker.setup_tokens):
+            raise error(web.HTTPUnauthorized, "Bad credentials")
+
+    def _scope(self, request: web.Request) -> str:
+        parts = request.match_info
+        if "enterprise" in parts:
+            return f"enterprises/{parts['enterprise']}"
+        name = parts.get("org") or f"{parts['owner']}/{parts['repo']}"
+        if not any(name in (known, known.split("/")[0]) for known in self._world.repositories):
+            raise _not_found()
+        return name
+
+    def _page(self, request: web.Request, key: str | None, items: Sequence[Any]) -> web.Response:
+        size = min(int(request.query.get("per_page", 30)), self.page_size)
+        number = int(request.query.get("page", 1))
+        shown = items[(number - 1) * size : number * size]
+        reply = web.json_response({"total_count": len(items), key: shown} if key else shown)
+        if number * size < len(items):
+            reply.headers["Link"] = f'<{request.url.update_query(page=number + 1)}>; rel="next"'
+        return reply
+
+    def _by_id(self, request: web.Request, items: dict[int, Any]) -> Any:
+        self._scope(request)
+        if (item := items.get(int(request.match_info["id"]))) is None:
+            raise _not_found()
+        return item
+
+    async def _runs(self, request: web.Request) -> web.Response:
+        repository, status = self._scope(request), request.query.get("status")
+        runs = [
+            self._shapes.run(run)
+            for run in reversed(self._world.runs.values())
+            if run.repository == repository and status in (None, run.status)
+        ]
+        return self._page(request, "workflow_runs", runs)
+
+    async def _run(self, request: web.Request) -> web.Response:
+        return web.json_response(self._shapes.run(self._by_id(request, self._world.runs)))
+
+    async def _jobs(self, request: web.Request) -> web.Response:
+        run = self._by_id(request, self._world.runs)
+        return self._page(request, "jobs", [self._shapes.job(job) for job in run.jobs])
+
+    async def _job(self, request: web.Request) -> web.Response:
+        return web.json_response(self._shapes.job(self._by_id(request, self._world.jobs)))
+
+    async def _repositories(self, request: web.Request) -> web.Response:
+        prefix = self._scope(request) + "/"
+        names = [name for name in self._world.repositories if name.startswith(prefix)]
+        return self._page(request, None, [self._shapes.repository(name) for name in names])
+
+    async def _installation(self, request: web.Request) -> web.Response:
+        return web.json_response(self._shapes.installation(self._scope(request).split("/")[0]))
+
+    async def _installation_token(self, request: web.Request) -> web.Response:
+        self.app_tokens.add(token := "ghs_" + secrets.token_hex(18))
+        return _token(token)
+
+    async def _runners(self, request: web.Request) -> web.Response:
+        scope, name = self._scope(request), request.query.get("name")
+        runners = [
+            self._shapes.runner(runner)
+            for runner in self._world.runners.values()
+            if runner.scope == scope and name in (None, runner.name)
+        ]
+        return self._page(request, "runners", runners)
+
+    async def _downloads(self, request: web.Request) -> web.Response:
+        self._scope(request)
+        return web.json_response(self.downloads)
+
+    async def _groups(self, request: web.Request) -> web.Response:
+        groups = [self._shapes.group(*group) for group in self._world.groups.items()]
+        return self._page(request, "runner_groups", groups)
+
+    async def _jit_config(self, request: web.Request) -> web.Response:
+        scope, body = self._scope(request), await request.json()
+        if not all(body.get(key) for key in ("name", "labels", "runner_group_id")):
+            raise error(web.HTTPUnprocessableEntity, "Invalid request")
+        if body["runner_group_id"] not in self._world.groups:
+            raise _not_found()
+        if any((r.scope, r.name) == (scope, body["name"]) for r in self._world.runners.values()):
+            raise error(web.HTTPConflict, "Already exists - A runner with the name exists")
+        runner = self._world.register(scope, body["name"], body["labels"], body["runner_group_id"])
+        config = self._broker.jit_config(runner)
+        reply = {"runner": self._shapes.runner(runner), "encoded_jit_config": config}
+        return web.json_response(reply, status=201)
+
+    async def _registration_token(self, request: web.Request) -> web.Response:
+        return _token(self._broker.registration_token(self._scope(request)))
+
+    async def _delete_runner(self, request: web.Request) -> web.Response:
+        runner = self._by_id(request, self._world.runners)
+        if runner.scope != self._scope(request):
+            raise _not_found()
+        if runner.job:
+            busy = f"Runner {runner.name} is currently running a job and cannot be deleted"
+            raise error(web.HTTPUnprocessableEntity, busy)
+        self._world.remove(runner)
+        return web.Response(status=204)
+
+
+def _token(token: str) -> web.Response:
+    body = {"token": token, "expires_at": timestamp(time.time() + 3600)}
+    return web.json_response(body, status=201)

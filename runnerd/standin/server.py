@@ -1,0 +1,163 @@
+"""The stand-in's loopback server, with its faults and its webhook."""
+
+import asyncio
+import contextlib
+import hashlib
+import hmac
+import json
+import re
+import socket
+import uuid
+from collections.abc import AsyncIterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import aiohttp
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from runnerd.standin.broker import Broker
+from runnerd.standin.rest import Rest
+from runnerd.standin.shapes import Shapes
+from runnerd.standin.world import Job, World
+
+
+@dataclass
+class Fault:
+    """Fails the REST calls whose "METHOD /path" matches."""
+
+    pattern: str
+    status: int = 502  # 0 drops the connection
+    times: float = 1
+    after: bool = False  # the call takes effect, and its reply is lost
+    message: str | None = None  # None gives a page that is not JSON, as GitHub's proxies do
+    headers: dict[str, str] = field(default_factory=dict)
+
+
+class Call(NamedTuple):
+    method: str
+    path: str
+    query: Mapping[str, str]
+    headers: Mapping[str, str]
+    body: Any
+    status: int
+    reply: Any
+
+
+class StandIn:
+    def __init__(self, url: str, repositories: Sequence[str]) -> None:
+        self.url = url
+        self.world = World(repositories)
+        self.shapes = Shapes(url)
+        self.broker = Broker(self.world, url)
+        self.rest = Rest(self.world, self.shapes, self.broker)
+        self.faults: list[Fault] = []
+        self.calls: list[Call] = []  # to the REST API
+        self.webhook: tuple[str, str] | None = None  # its URL and secret
+        self._deliveries: asyncio.Queue[bytes] = asyncio.Queue()
+        self._archives: dict[str, bytes] = {}
+        self.world.on_job_event = self._announce
+
+    def release_runner(self, archive: bytes) -> None:
+        """List this archive as the current runner, for every architecture."""
+        digest = hashlib.sha256(archive).hexdigest()
+        name = f"actions-runner-{digest[:8]}.tar.gz"
+        self._archives[name] = archive
+        self.rest.downloads = [
+            {
+                "os": "linux",
+                "architecture": architecture,
+                "download_url": f"{self.url}/releases/{name}",
+                "filename": name,
+                "sha256_checksum": digest,
+            }
+            for architecture in ("x64", "arm64", "arm")
+        ]
+
+    def application(self) -> web.Application:
+        app = web.Application(middlewares=[self._intercept], client_max_size=8 << 20)
+        app.add_routes([*self.broker.routes(), *self.rest.routes()])
+        app.router.add_get("/releases/{name}", self._download)
+        return app
+
+    async def _download(self, request: web.Request) -> web.Response:
+        return web.Response(body=self._archives[request.match_info["name"]])
+
+    @web.middleware
+    async def _intercept(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        path = request.path.removeprefix("/api/v3")
+        if path == request.path:
+            return await handler(request)
+        body = await request.text()
+        call = f"{request.method} {path}"
+        fault = next((f for f in self.faults if f.times > 0 and re.search(f.pattern, call)), None)
+        if fault:
+            fault.times -= 1
+        if fault is None or fault.after:
+            try:
+                reply = await handler(request)
+            except web.HTTPError as error:
+                reply = web.Response(status=error.status, text=error.text, headers=error.headers)
+        if fault:
+            reply = _faulty_reply(fault, request)
+        text = reply.text if isinstance(reply, web.Response) else None
+        sent = (request.method, path, request.query, request.headers, _json(body))
+        self.calls.append(Call(*sent, reply.status, _json(text)))
+        self.world.changed()
+        return reply
+
+    def _announce(self, job: Job) -> None:
+        if self.webhook:
+            self._deliveries.put_nowait(json.dumps(self.shapes.job_event(job)).encode())
+
+    async def deliver_forever(self) -> None:
+        async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(10)) as session:
+            while True:
+                body = await self._deliveries.get()
+                if self.webhook is None:
+                    continue
+                url, secret = self.webhook
+                signature = hmac.digest(secret.encode(), body, "sha256").hex()
+                headers = {
+                    "Content-Type": "application/json",
+                    "X-GitHub-Event": "workflow_job",
+                    "X-GitHub-Delivery": str(uuid.uuid4()),
+                    "X-Hub-Signature-256": f"sha256={signature}",
+                }
+                # Like GitHub, it never tries again.
+                with contextlib.suppress(aiohttp.ClientError, TimeoutError):
+                    (await session.post(url, data=body, headers=headers)).release()
+
+
+def _faulty_reply(fault: Fault, request: web.Request) -> web.Response:
+    if fault.status == 0 and request.transport:
+        request.transport.abort()
+    text = json.dumps({"message": fault.message}) if fault.message else "<html>Unicorn!</html>"
+    return web.Response(status=fault.status or 502, text=text, headers=fault.headers)
+
+
+def _json(text: str | None) -> Any:
+    try:
+        return json.loads(text or "")
+    except ValueError:
+        return None
+
+
+@contextlib.asynccontextmanager
+async def serving(repositories: Sequence[str], port: int = 0) -> AsyncIterator[StandIn]:
+    """config.sh drops the port from the URL that it is given, so it needs port 80."""
+    with socket.create_server(("127.0.0.1", port)) as listener:
+        port = listener.getsockname()[1]
+        github = StandIn(f"http://127.0.0.1:{port}".removesuffix(":80"), repositories)
+        runner = web.AppRunner(
+            github.application(), access_log=None, handler_cancellation=True, shutdown_timeout=0.1
+        )
+        await runner.setup()
+        await web.SockSite(runner, listener).start()
+        deliveries = asyncio.create_task(github.deliver_forever())
+        try:
+            yield github
+        finally:
+            deliveries.cancel()
+            await asyncio.wait([deliveries])
+            await runner.cleanup()

@@ -1,0 +1,150 @@
+"""The world as JSON, with every field that GitHub's API description requires."""
+
+import time
+import zlib
+from typing import Any
+
+from runnerd.standin.world import Job, Run, Runner
+
+Json = dict[str, Any]
+
+_SHA = "0" * 40
+_USER_LINKS = (
+    "avatar events followers following gists html organizations received_events repos starred "
+    "subscriptions"
+)
+_REPOSITORY_LINKS = (
+    "archive assignees blobs branches clone collaborators comments commits compare contents "
+    "contributors deployments downloads events forks git git_commits git_refs git_tags hooks "
+    "issue_comment issue_events issues keys labels languages merges milestones notifications pulls "
+    "releases ssh stargazers statuses subscribers subscription svn tags teams trees"
+)
+_RUN_LINKS = "jobs logs check_suite cancel rerun artifacts workflow"
+
+
+def timestamp(moment: float) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(moment))
+
+
+class Shapes:
+    def __init__(self, url: str) -> None:
+        self.url = url
+        self.api = f"{url}/api/v3"
+
+    def _object(self, path: str, number: int, links: str = "") -> Json:
+        url = f"{self.api}/{path}"
+        named = {f"{name}_url": f"{url}/{name}" for name in links.split()}
+        return {"id": number, "node_id": f"N{number}", "url": url, "html_url": url, **named}
+
+    def user(self, login: str) -> Json:
+        return {
+            **self._object(f"users/{login}", zlib.crc32(login.encode()), _USER_LINKS),
+            "login": login,
+            "gravatar_id": "",
+            "site_admin": False,
+            "type": "Organization",
+        }
+
+    def repository(self, full_name: str) -> Json:
+        owner, _, name = full_name.partition("/")
+        flags = "fork archived disabled has_downloads has_issues has_pages has_projects has_wiki"
+        counts = "forks forks_count open_issues open_issues_count size stargazers_count watchers"
+        return {
+            **self._object(f"repos/{full_name}", zlib.crc32(full_name.encode()), _REPOSITORY_LINKS),
+            **dict.fromkeys(flags.split(), False),
+            **dict.fromkeys([*counts.split(), "watchers_count"], 0),
+            **dict.fromkeys(("description", "homepage", "language", "license", "mirror_url")),
+            **dict.fromkeys(("created_at", "pushed_at", "updated_at"), timestamp(0)),
+            "name": name,
+            "full_name": full_name,
+            "owner": self.user(owner),
+            "private": True,
+            "default_branch": "main",
+        }
+
+    def run(self, run: Run) -> Json:
+        return {
+            **self._object(f"repos/{run.repository}/actions/runs/{run.id}", run.id, _RUN_LINKS),
+            **dict.fromkeys(("created_at", "updated_at"), timestamp(run.created_at)),
+            "event": run.event,
+            "status": run.status,
+            "conclusion": None,
+            "repository": self.repository(run.repository),
+            "head_repository": run.head_repository and self.repository(run.head_repository),
+            "head_branch": "main",
+            "head_sha": _SHA,
+            "head_commit": None,
+            "display_title": "CI",
+            "path": ".github/workflows/ci.yml",
+            "pull_requests": [],
+            "run_number": 1,
+            "workflow_id": 1,
+        }
+
+    def job(self, job: Job) -> Json:
+        base = f"repos/{job.run.repository}/actions"
+        return {
+            **self._object(f"{base}/jobs/{job.id}", job.id, "check_run"),
+            **dict.fromkeys(("created_at", "started_at"), timestamp(job.created_at)),
+            "completed_at": timestamp(job.created_at) if job.conclusion else None,
+            "run_id": job.run.id,
+            "run_url": f"{self.api}/{base}/runs/{job.run.id}",
+            "run_attempt": 1,
+            "name": job.name,
+            "workflow_name": "CI",
+            "head_branch": "main",
+            "head_sha": _SHA,
+            "status": job.status,
+            "conclusion": job.conclusion,
+            "labels": job.labels,
+            "steps": [],
+            "runner_id": job.runner and job.runner.id,
+            "runner_name": job.runner and job.runner.name,
+            "runner_group_id": job.runner and job.runner.group,
+            "runner_group_name": job.runner and "Default",
+        }
+
+    def job_event(self, job: Job) -> Json:
+        return {
+            "action": job.status,
+            "workflow_job": self.job(job),
+            "repository": self.repository(job.run.repository),
+            "sender": self.user(job.run.repository.partition("/")[0]),
+        }
+
+    def runner(self, runner: Runner) -> Json:
+        return {
+            "id": runner.id,
+            "name": runner.name,
+            "os": "linux",
+            "status": "online" if runner.online else "offline",
+            "busy": runner.job is not None,
+            "labels": [{"name": label, "type": "read-only"} for label in runner.labels],
+        }
+
+    def group(self, number: int, name: str) -> Json:
+        return {
+            "id": number,
+            "name": name,
+            "default": number == 1,
+            "visibility": "all",
+            "inherited": False,
+            "allows_public_repositories": False,
+            "runners_url": f"{self.api}/runner-groups/{number}/runners",
+        }
+
+    def installation(self, account: str) -> Json:
+        user = self.user(account)
+        return {
+            **self._object("app/installations", user["id"], "access_tokens repositories"),
+            **dict.fromkeys(("created_at", "updated_at"), timestamp(0)),
+            **dict.fromkeys(("single_file_name", "suspended_at", "suspended_by")),
+            "account": user,
+            "app_id": 1,
+            "app_slug": "runnerd",
+            "target_id": user["id"],
+            "target_type": "Organization",
+            "repository_selection": "all",
+            "permissions": {"actions": "read", "administration": "write"},
+            "events": ["workflow_job"],
+        }

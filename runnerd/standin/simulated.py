@@ -1,0 +1,130 @@
+"""A small stand-in for GitHub's runner, for machines that do not have the real one.
+
+It speaks the same protocol, calls the job-started hook and runs script steps. It is packed into
+an archive and run as a program, so it imports nothing of runnerd's.
+"""
+
+import base64
+import gzip
+import io
+import json
+import os
+import shlex
+import signal
+import subprocess
+import sys
+import tarfile
+import threading
+import time
+import urllib.error
+import urllib.parse
+import urllib.request
+from pathlib import Path
+from typing import Any
+
+
+def archive(version: str = "1") -> bytes:
+    """This program, packed as GitHub packs its runner."""
+    listener = f'#!/bin/sh\nexec {shlex.quote(sys.executable)} -I -S "${{0%/*}}/simulated.py"\n'
+    files = {
+        "bin/Runner.Listener": listener.encode(),
+        "bin/simulated.py": Path(__file__).read_bytes(),
+        "bin/version": version.encode(),
+    }
+    packed = io.BytesIO()
+    with tarfile.open(fileobj=packed, mode="w") as tar:
+        for name, data in files.items():
+            entry = tarfile.TarInfo(name)
+            entry.size, entry.mode = len(data), 0o755
+            tar.addfile(entry, io.BytesIO(data))
+    return gzip.compress(packed.getvalue(), mtime=0)
+
+
+class Listener:
+    def __init__(self) -> None:
+        self._base = json.loads(Path(".runner").read_text())["ServerUrlV2"]
+        self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        self._token = ""
+        self._result = "Succeeded"
+        self._step: subprocess.Popen[bytes] | None = None
+
+    def _call(self, method: str, path: str, body: Any = None) -> Any:
+        data = body if isinstance(body, bytes | None) else json.dumps(body).encode()
+        headers = {"Authorization": f"Bearer {self._token}"}
+        request = urllib.request.Request(self._base + path, data, headers, method=method)
+        with self._opener.open(request, timeout=100) as reply:
+            return json.loads(reply.read() or "null")
+
+    def run(self) -> None:
+        client_id = json.loads(Path(".credentials").read_text())["Data"]["ClientId"]
+        parts = ({"alg": "none"}, {"iss": client_id})
+        assertion = b"".join(_unpadded(part) + b"." for part in parts)
+        form = urllib.parse.urlencode({"client_assertion": assertion}).encode()
+        self._token = self._call("POST", "token", form)["access_token"]
+        self._call("POST", "session", {})
+        _say("Listening for Jobs")
+        request = self._next_message()
+        job = self._call("POST", "acquirejob", {"jobMessageId": request["runner_request_id"]})
+
+        _say(f"Running job: {job['jobDisplayName']}")
+        signal.signal(signal.SIGTERM, lambda *_: self._abort("Failed"))
+        threading.Thread(target=self._await_cancellation, daemon=True).start()
+        self._call("PUT", f"blob/{job['jobId']}/job", self._work(job))
+        self._call("POST", "completejob", {"jobId": job["jobId"], "conclusion": self._result})
+        _say(f"Job {job['jobDisplayName']} completed with result: {self._result}")
+
+    def _next_message(self) -> Any:
+        while (message := self._call("GET", "message")) is None:
+            pass
+        return json.loads(message["body"])
+
+    def _await_cancellation(self) -> None:
+        self._next_message()
+        self._abort("Canceled")
+
+    def _abort(self, result: str) -> None:
+        self._result = result
+        if self._step:
+            self._step.kill()
+
+    def _work(self, job: Any) -> bytes:
+        github = _plain(job["contextData"]["github"])
+        work = Path("_work").absolute()
+        work.mkdir()
+        (work / "event.json").write_text(json.dumps(github.pop("event")))
+        env = {f"GITHUB_{name.upper()}": value for name, value in github.items()}
+        env = {**os.environ, **env, "GITHUB_EVENT_PATH": str(work / "event.json")}
+        commands = [[os.environ["ACTIONS_RUNNER_HOOK_JOB_STARTED"]]]
+        commands += [["-c", step["inputs"]["map"][0]["value"]] for step in job["steps"]]
+        with open("job.log", "wb") as log:
+            for command in commands:
+                if self._result != "Succeeded":
+                    break
+                argv = ["bash", "-e", *command]
+                self._step = subprocess.Popen(argv, cwd=work, env=env, stdout=log, stderr=log)
+                if self._result != "Succeeded":  # aborted just now
+                    self._step.kill()
+                if self._step.wait() != 0 and self._result == "Succeeded":
+                    self._result = "Failed"
+        return Path("job.log").read_bytes()
+
+
+def _unpadded(value: Any) -> bytes:
+    return base64.urlsafe_b64encode(json.dumps(value).encode()).rstrip(b"=")
+
+
+def _plain(context: Any) -> Any:
+    if isinstance(context, dict):
+        return {entry["k"]: _plain(entry["v"]) for entry in context["d"]}
+    return context
+
+
+def _say(text: str) -> None:
+    print(time.strftime("%Y-%m-%d %H:%M:%SZ:", time.gmtime()), text, flush=True)
+
+
+if __name__ == "__main__":
+    try:
+        Listener().run()
+    except urllib.error.HTTPError as error:
+        sys.exit(error.read().decode())

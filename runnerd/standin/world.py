@@ -1,0 +1,169 @@
+"""What the stand-in knows: runs, jobs and runners, and how jobs reach runners."""
+
+import asyncio
+import itertools
+import time
+import uuid
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(eq=False)
+class Run:
+    id: int
+    repository: str
+    event: str
+    head_repository: str | None  # None for a fork that was deleted
+    jobs: list["Job"] = field(default_factory=list)
+    created_at: float = field(default_factory=time.time)
+
+    @property
+    def status(self) -> str:
+        statuses = {job.status for job in self.jobs}
+        if statuses <= {"completed"}:
+            return "completed"
+        if "waiting" in statuses:
+            return "waiting"
+        return "queued" if statuses == {"queued"} else "in_progress"
+
+
+@dataclass(eq=False)
+class Step:
+    script: str
+    condition: str = "success()"
+
+
+@dataclass(eq=False)
+class Job:
+    id: int
+    run: Run = field(repr=False)
+    name: str
+    labels: list[str]
+    steps: list[Step]
+    status: str = "queued"
+    conclusion: str | None = None
+    runner: "Runner | None" = field(default=None, repr=False)
+    log: str = ""
+    guid: str = field(default_factory=lambda: str(uuid.uuid4()))
+    created_at: float = field(default_factory=time.time)
+    then: list["Job"] = field(default_factory=list)  # those that need it
+
+
+@dataclass(eq=False)
+class Runner:
+    id: int
+    scope: str
+    name: str
+    labels: list[str]
+    group: int = 1
+    online: bool = False
+    job: Job | None = None
+    client_id: str = field(default_factory=lambda: str(uuid.uuid4()))
+    inbox: list[tuple[str, dict[str, Any]]] = field(default_factory=list)
+
+    def can_take(self, job: Job) -> bool:
+        repository = job.run.repository
+        in_scope = self.scope in (repository, repository.partition("/")[0])
+        labels = {label.lower() for label in job.labels}
+        return (in_scope or self.scope.startswith("enterprises/")) and (
+            bool(labels) and labels <= set(self.labels)
+        )
+
+
+class World:
+    def __init__(self, repositories: Sequence[str]) -> None:
+        self.repositories = list(repositories)
+        self.groups = {1: "Default"}
+        self.runs: dict[int, Run] = {}
+        self.jobs: dict[int, Job] = {}
+        self.runners: dict[int, Runner] = {}  # those registered now
+        self.registered: list[Runner] = []  # all that ever were
+        # Which of the jobs that it could take a runner gets. GitHub promises no order.
+        self.choose: Callable[[Runner, list[Job]], Job | None] = lambda runner, jobs: jobs[0]
+        self.on_job_event: Callable[[Job], None] = lambda job: None
+        self._ids = itertools.count(1001)
+        self._changed = asyncio.Event()
+
+    def changed(self) -> None:
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+    async def until(self, condition: Callable[[], object]) -> None:
+        while not condition():
+            await self._changed.wait()
+
+    def start_run(self, repository: str, event: str = "push", fork: bool = False) -> Run:
+        head = "stranger/" + repository.partition("/")[2] if fork else repository
+        run = Run(next(self._ids), repository, event, head)
+        self.runs[run.id] = run
+        return run
+
+    def queue(
+        self,
+        run: Run,
+        name: str,
+        labels: Sequence[str],
+        *steps: str | Step,
+        needs: Job | None = None,
+        status: str = "queued",
+    ) -> Job:
+        """A job that needs another appears only once that has succeeded, as on GitHub."""
+        scripts = [Step(step) if isinstance(step, str) else step for step in steps or ["true"]]
+        job = Job(next(self._ids), run, name, list(labels), scripts, status)
+        if needs:
+            needs.then.append(job)
+        else:
+            self._show(job)
+        return job
+
+    def _show(self, job: Job) -> None:
+        job.created_at = time.time()
+        self.jobs[job.id] = job
+        job.run.jobs.append(job)
+        self.set_status(job, job.status)
+
+    def set_status(self, job: Job, status: str) -> None:
+        job.status = status
+        self.on_job_event(job)
+        self.changed()
+
+    def cancel(self, job: Job) -> None:
+        if job.runner is None:
+            self.complete(job, "cancelled")
+        else:
+            job.runner.inbox.append(("JobCancellation", {"jobId": job.guid, "timeout": "00:05:00"}))
+            self.changed()
+
+    def complete(self, job: Job, conclusion: str) -> None:
+        if job.status == "completed":  # after a killed worker, the listener reports too
+            return
+        job.conclusion = conclusion
+        if job.runner:
+            self.remove(job.runner)  # as GitHub does with a one-job runner
+        self.set_status(job, "completed")
+        for later in job.then if conclusion == "success" else ():
+            self._show(later)
+
+    def register(self, scope: str, name: str, labels: Sequence[str], group: int = 1) -> Runner:
+        runner = Runner(next(self._ids), scope, name, [label.lower() for label in labels], group)
+        self.runners[runner.id] = runner
+        self.registered.append(runner)
+        self.changed()
+        return runner
+
+    def remove(self, runner: Runner) -> None:
+        self.runners.pop(runner.id, None)
+        self.changed()
+
+    def assign(self, runner: Runner) -> Job | None:
+        if runner.job or runner.id not in self.runners:
+            return None
+        jobs = [
+            job for job in self.jobs.values() if job.status == "queued" and runner.can_take(job)
+        ]
+        job = self.choose(runner, jobs) if jobs else None
+        if job:
+            runner.job, job.runner = job, runner
+            self.set_status(job, "in_progress")
+        return job

@@ -1,0 +1,101 @@
+"""Live records in memory, written through to the database off the event loop."""
+
+import asyncio
+import sqlite3
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import TypeVar
+
+from runnerd.model import Allocation, Runner, Trouble
+from runnerd.store.database import Database, Record
+
+T = TypeVar("T")
+
+_RECENT = 20
+_TIMEOUT = 60
+
+
+class StoreError(Exception):
+    pass
+
+
+class Store:
+    """A change is visible at once, and durable after the next `flush`."""
+
+    def __init__(self, path: Path) -> None:
+        self.allocations: dict[str, Allocation] = {}
+        self.runners: dict[str, Runner] = {}
+        self.troubles: dict[str, Trouble] = {}
+        self.recently_ended: deque[Allocation | Runner] = deque(maxlen=_RECENT)
+        self._path = path
+        self._unsaved: dict[str, Record | None] = {}  # None for a trouble that was cleared
+        self._flushing = asyncio.Lock()
+        self._thread = ThreadPoolExecutor(1, "store")
+
+    async def open(self) -> None:
+        await self._call(self._load)
+
+    def _load(self) -> None:
+        database = self._database = Database(self._path)
+        self.allocations.update((record.name, record) for record in database.live(Allocation))
+        self.runners.update((record.name, record) for record in database.live(Runner))
+        self.troubles.update((record.name, record) for record in database.live(Trouble))
+        ended: list[Allocation | Runner] = [
+            *database.last_ended(Allocation, _RECENT),
+            *database.last_ended(Runner, _RECENT),
+        ]
+        self.recently_ended.extend(sorted(ended, key=lambda record: record.ended_at or 0))
+
+    def put(self, record: Record) -> None:
+        self._unsaved[record.name] = record
+        if isinstance(record, Trouble):
+            self.troubles[record.name] = record
+        elif record.ended_at is not None:
+            self.allocations.pop(record.name, None)
+            self.runners.pop(record.name, None)
+            self.recently_ended.append(record)
+        elif isinstance(record, Allocation):
+            self.allocations[record.name] = record
+        else:
+            self.runners[record.name] = record
+
+    def clear_trouble(self, name: str) -> None:
+        if self.troubles.pop(name, None):
+            self._unsaved[name] = None
+
+    @property
+    def has_unsaved(self) -> bool:
+        return bool(self._unsaved)
+
+    async def flush(self) -> None:
+        """Callers that arrive together share one transaction."""
+        async with self._flushing:
+            batch = dict(self._unsaved)
+            if not batch:
+                return
+            changed = [record for record in batch.values() if record]
+            cleared = [name for name, record in batch.items() if record is None]
+            await self._call(lambda: self._database.write(changed, cleared))
+            for name, record in batch.items():
+                if self._unsaved[name] is record:
+                    del self._unsaved[name]
+
+    async def forget(self, ended_before: float) -> None:
+        await self._call(lambda: self._database.forget(ended_before))
+
+    async def close(self) -> None:
+        try:
+            await self.flush()
+        finally:
+            await self._call(self._database.close)
+            self._thread.shutdown(wait=False)
+
+    async def _call(self, function: Callable[[], T]) -> T:
+        try:
+            async with asyncio.timeout(_TIMEOUT):
+                return await asyncio.get_running_loop().run_in_executor(self._thread, function)
+        except (sqlite3.Error, OSError, ValueError) as error:
+            cause = str(error) or "its filesystem does not answer"
+            raise StoreError(f"cannot use the database {self._path}: {cause}") from None

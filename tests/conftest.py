@@ -1,0 +1,106 @@
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from runnerd.standin import simulated
+from runnerd.standin.server import serving
+from tests.harness import REPOSITORY, Gate, Runnerd
+from tests.testbed import images, parts, slurm, sshd
+
+REPOSITORIES = [REPOSITORY, "acme/mesh", "labs/fft"]
+
+
+@pytest.fixture(autouse=True)
+def own_environment(monkeypatch):
+    for name in list(os.environ):
+        if name.startswith("RUNNERD_") or name == "GITHUB_TOKEN" or name.lower().endswith("_proxy"):
+            monkeypatch.delenv(name)
+
+
+@pytest.fixture
+def github_port():
+    return 0
+
+
+@pytest.fixture
+async def github(github_port):
+    async with serving(REPOSITORIES, github_port) as stand_in:
+        stand_in.release_runner(simulated.archive())
+        yield stand_in
+
+
+@pytest.fixture
+async def runnerd(tmp_path, github):
+    harness = Runnerd(tmp_path, github)
+    yield harness
+    await harness.close()
+
+
+@pytest.fixture
+def gate(tmp_path):
+    return Gate(tmp_path)
+
+
+# The real parts
+
+
+@pytest.fixture(scope="session")
+def real_runner():
+    return parts.installed("runner/lib/actions-runner")
+
+
+@pytest.fixture(scope="session")
+def apptainer():
+    return parts.installed("apptainer/bin/apptainer")
+
+
+@pytest.fixture(scope="session")
+def whole_run_cluster():
+    # Not under pytest's directory, whose path is too long for a socket.
+    with tempfile.TemporaryDirectory(prefix="slurm-") as path, slurm.running(Path(path)) as running:
+        yield running
+
+
+@pytest.fixture
+def cluster(whole_run_cluster):
+    yield whole_run_cluster
+    whole_run_cluster.reset()
+
+
+@pytest.fixture
+def box(tmp_path_factory):
+    with sshd.running(tmp_path_factory.mktemp("sshd")) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def sandbox(tmp_path_factory, apptainer):
+    return images.build_sandbox(tmp_path_factory.mktemp("sandbox"))
+
+
+@pytest.fixture(scope="session")
+def engine_env(tmp_path_factory, apptainer):
+    home = tmp_path_factory.mktemp("engine")
+    return {"PATH": f"{apptainer.parent}:{parts.SYSTEM_PATH}", "APPTAINER_CACHEDIR": str(home)}
+
+
+@pytest.fixture(scope="session")
+def sif(tmp_path_factory, apptainer, sandbox, engine_env):
+    path = tmp_path_factory.mktemp("sif") / "image.sif"
+    parts.run(apptainer, "build", path, sandbox, env=engine_env)
+    return path
+
+
+@pytest.fixture(scope="session")
+def registry(tmp_path_factory):
+    with images.registry(tmp_path_factory.mktemp("registry")) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def oras_image(registry, apptainer, sif, engine_env):
+    url = f"oras://{registry.address}/runner:latest"
+    parts.run(apptainer, "push", "--allow-unsigned", sif, url, env=engine_env)
+    return url

@@ -1,0 +1,178 @@
+"""Running `runnerd run` as a user does, against the stand-in."""
+
+import asyncio
+import contextlib
+import json
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+from runnerd.agent import processes
+from runnerd.agent.mailbox import Mailbox
+from runnerd.daemon import control
+from tests.testbed.parts import SYSTEM_PATH, free_port
+
+REPOSITORY = "acme/solver"
+LOCAL_POOL = {"labels": ["self-hosted", "box"], "allow_unconfined": True}
+
+
+def toml(value):
+    if isinstance(value, dict):
+        pairs = (f"{json.dumps(k)} = {toml(v)}" for k, v in value.items() if v is not None)
+        return "{ " + ", ".join(pairs) + " }"
+    if isinstance(value, list | tuple):
+        return "[" + ", ".join(map(toml, value)) + "]"
+    return json.dumps(str(value) if isinstance(value, Path) else value)
+
+
+class Gate:
+    """Holds a job in its step until the test lets it go."""
+
+    def __init__(self, directory, name="gate"):
+        self._reached = directory / f"{name}.reached"
+        self._open = directory / f"{name}.open"
+        self.step = f"touch {self._reached}; until [ -e {self._open} ]; do sleep 0.05; done"
+
+    def reached(self):
+        return self._reached.exists()
+
+    def open(self):
+        self._open.touch()
+
+
+class Runnerd:
+    def __init__(self, directory, github):
+        self.directory = directory
+        self.github = github
+        self.world = github.world
+        self.config = directory / "config.toml"
+        self.state_dir = directory / "state"
+        self.work_dir = self.state_dir / "work"
+        self.env = {"PATH": SYSTEM_PATH, "HOME": str(directory)}
+        self.process = None
+        self._log = directory / "daemon.log"
+        (directory / "token").write_text(github.rest.token + "\n")
+
+    def configure(self, pools=None, github=None, webhook=False, **sections):
+        values = {
+            "state_dir": "state",
+            "github": {
+                "url": self.github.url,
+                "scopes": [REPOSITORY],
+                "token_file": "token",
+                "poll_interval": "200ms",
+                **(github or {}),
+            },
+            "pools": pools or {"box": LOCAL_POOL},
+            **sections,
+        }
+        if webhook:
+            listen = f"127.0.0.1:{free_port()}"
+            (self.directory / "secret").write_text("hook-secret\n")
+            values["webhook"] = {"listen": listen, "secret_file": "secret"}
+            values["github"]["poll_interval"] = "1h"  # so that only deliveries bring news
+            self.github.webhook = (f"http://{listen}/webhook", "hook-secret")
+        self.config.write_text("".join(f"{key} = {toml(v)}\n" for key, v in values.items()))
+
+    async def _spawn(self, *args, **streams):
+        argv = [sys.executable, "-m", "runnerd", *args]
+        return await asyncio.create_subprocess_exec(*argv, env=self.env, **streams)
+
+    async def command(self, name, *args):
+        """The exit status, stdout and stderr of a command that ends by itself."""
+        pipes = dict.fromkeys(("stdout", "stderr"), asyncio.subprocess.PIPE)
+        process = await self._spawn(name, "--config", self.config, *args, **pipes)
+        stdout, stderr = await process.communicate()
+        return process.returncode, stdout.decode(), stderr.decode()
+
+    async def start(self, *args, **settings):
+        if settings or not self.config.exists():
+            self.configure(**settings)
+        polls = self._polls()
+        with self._log.open("ab") as log:
+            self.process = await self._spawn("run", "--config", self.config, *args, stderr=log)
+        await self.until(lambda: control.ask(self.state_dir, "status"))
+        if self.github.webhook:
+            await self.until(lambda: self._polls() > polls)
+
+    def _polls(self):
+        return sum(call.query.get("status") == "pending" for call in self.github.calls)
+
+    async def stop(self, signum=signal.SIGTERM):
+        self.process.send_signal(signum)
+        status = await self.process.wait()
+        self.process = None
+        return status
+
+    @property
+    def log(self):
+        return self._log.read_text() if self._log.exists() else ""
+
+    def status(self, part=None):
+        status = control.ask(self.state_dir, "status")
+        return status[part] if part else status
+
+    def states(self, part):
+        return [item["state"] for item in self.status(part)]
+
+    def endings(self, kind):
+        return [item["reason"] for item in self.status("ended") if item["kind"] == kind]
+
+    def queue(self, *steps, labels=("box",), repository=REPOSITORY, name="job", **origin):
+        return self.world.queue(self.world.start_run(repository, **origin), name, labels, *steps)
+
+    def calls(self, method, suffix=""):
+        return [c for c in self.github.calls if c.method == method and c.path.endswith(suffix)]
+
+    async def until(self, condition, timeout=90):
+        """Conditions may block on the daemon, which may be waiting for the stand-in."""
+        deadline = time.monotonic() + timeout
+        while not (result := await asyncio.to_thread(condition)):
+            assert self.process is None or self.process.returncode is None, self.log
+            assert time.monotonic() < deadline, f"gave up waiting:\n{self.log}\n{self.status()}"
+            await asyncio.sleep(0.03)
+        return result
+
+    async def polls(self, count):
+        """Wait until GitHub was polled so many more times, each of which wakes a pass."""
+        target = self._polls() + count
+        await self.until(lambda: self._polls() >= target)
+
+    async def finish(self, *jobs):
+        """These jobs succeed, and then nothing is left."""
+        await self.until(lambda: all(job.conclusion for job in jobs))
+        for job in jobs:
+            assert job.conclusion == "success", job.log
+        await self.nothing_left()
+
+    async def nothing_left(self):
+        await self.until(lambda: not any(map(self.status().get, ("allocations", "runners"))))
+        assert not self.world.runners
+        assert {path.name for path in self.work_dir.glob("*")} <= {"cache"}
+        await self.until(lambda: not self.processes(), timeout=15)
+
+    def processes(self):
+        """Those of our allocations: agents, and all that carries a runner's mark."""
+        installation = (self.state_dir / "installation").read_bytes().strip() + b"."
+        found = []
+        for path in Path("/proc").glob("[0-9]*"):
+            with contextlib.suppress(OSError):
+                text = (path / "environ").read_bytes() + (path / "cmdline").read_bytes()
+                if installation in text:
+                    found.append(int(path.name))
+        return found
+
+    def agent_pid(self):
+        (allocation,) = self.status("allocations")
+        recorded = Mailbox(str(self.work_dir / allocation["name"])).recorded_processes()
+        return min(recorded, key=lambda identity: int(identity.started)).pid
+
+    async def close(self):
+        if self.process and self.process.returncode is None:
+            await self.stop()
+        if (self.state_dir / "installation").exists():
+            for pid in set(self.processes()) - {os.getpid()}:
+                processes.send(pid, signal.SIGKILL)
+        assert "Traceback" not in self.log, self.log

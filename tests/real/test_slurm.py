@@ -1,0 +1,277 @@
+"""Real Slurm, Apptainer, sshd and GitHub's runner."""
+
+import getpass
+import hashlib
+import os
+import pwd
+import signal
+
+import pytest
+
+from tests.harness import REPOSITORY
+
+GPU = ["self-hosted", "linux", "mi250x"]
+CPU = ["self-hosted", "linux"]
+
+
+class Site:
+    """A cluster's config, as its user would write it."""
+
+    def __init__(self, runnerd, cluster, apptainer, real_runner, image):
+        self.runnerd = runnerd
+        self.cluster = cluster
+        self.backend = {
+            "type": "slurm",
+            "poll_interval": "1s",
+            "work_dir": runnerd.work_dir,
+            "runner_dir": real_runner,
+            "prologue": f"export SLURM_CONF={cluster.conf} PATH={apptainer.parent}:$PATH",
+        }
+        self.gpu = {
+            "backend": "cluster",
+            "labels": GPU,
+            "gpus": 1,
+            "job_timeout": "3h",
+            "slurm": {"account": "project_123", "partition": "gpu", "gpu_type": "mi250x"},
+            "container": {"engine": "singularity", "image": image, "gpu": "rocm"},
+        }
+        self.cpu = {
+            "backend": "cluster",
+            "labels": CPU,
+            "slurm": {"partition": "cpu"},
+            "container": {"engine": "apptainer", "image": image},
+        }
+
+    async def start(self, **settings):
+        pools = {"mi250x": self.gpu, "cpu": self.cpu}
+        await self.runnerd.start(backends={"cluster": self.backend}, pools=pools, **settings)
+
+    def submitted(self, fields="%j"):
+        """All of this daemon's Slurm jobs, ended ones included."""
+        ours = (self.runnerd.state_dir / "installation").read_text().strip()
+        rows = self.cluster.allocations(f"%j|{fields}", "all")
+        return [row.partition("|")[2] for row in rows if row.startswith(ours)]
+
+    async def finish(self, *jobs):
+        await self.runnerd.finish(*jobs)
+        await self.runnerd.until(lambda: not self.cluster.allocations())
+
+
+@pytest.fixture
+def site(runnerd, cluster, apptainer, real_runner, sandbox):
+    return Site(runnerd, cluster, apptainer, real_runner, sandbox)
+
+
+@pytest.mark.parametrize("news", ["polling", "webhook"])
+@pytest.mark.parametrize("where", ["login node", "ssh"])
+async def test_profiling_job_gets_its_gpu_and_its_upload_gets_none(
+    runnerd, site, oras_image, sif, request, where, news
+):
+    if where == "ssh":
+        box = request.getfixturevalue("box")
+        site.backend |= {"ssh": "box", "ssh_config": box.config}
+    site.gpu["container"]["image"] = site.cpu["container"]["image"] = oras_image
+    await site.start(webhook=news == "webhook")
+
+    show = 'echo "gpu=[$ROCR_VISIBLE_DEVICES] step=[$SLURM_STEP_ID] node=$SLURMD_NODENAME"'
+    run = runnerd.world.start_run(REPOSITORY)
+    profile = runnerd.world.queue(run, "profile", GPU, show, "test -d /.singularity.d")
+    upload = runnerd.world.queue(run, "upload", CPU, show, needs=profile)
+    await site.finish(profile, upload)
+
+    assert "gpu=[0] step=[0] node=amd" in profile.log
+    assert "gpu=[] step=[0] node=plain" in upload.log
+    assert sorted(site.submitted("%P %b %T")) == [
+        "cpu N/A COMPLETED",
+        "gpu gres:gpu:mi250x:1 COMPLETED",
+    ]
+    assert len(runnerd.world.registered) == 2
+    digest = hashlib.sha256(sif.read_bytes()).hexdigest()
+    assert [path.name for path in runnerd.work_dir.glob("cache/*.sif")] == [f"image-{digest}.sif"]
+    if where == "ssh":
+        assert box.logins() == 1
+
+
+async def test_request_reaches_slurm_whole_whatever_the_daemon_inherited(runnerd, site, cluster):
+    runnerd.env |= {"SBATCH_ARRAY_INX": "1-3", "SQUEUE_PARTITION": "cpu", "GITHUB_TOKEN": "ghp_x"}
+    site.gpu |= {"gpus": 2, "max_lifetime": "4h"}
+    site.gpu["slurm"] |= {"qos": "debug", "cpus": 3, "memory": "2G", "args": ["--comment=a b"]}
+    cluster.set_partition("gpu", "DOWN")
+    await site.start()
+    runnerd.queue(labels=GPU)
+    await runnerd.until(lambda: "PartitionDown" in str(runnerd.status("allocations")))
+
+    assert site.submitted("%a %P %b %c %m %l %k") == [
+        "project_123 gpu gres:gpu:mi250x:2 3 2G 4:00:00 a b"
+    ]
+    assert "Requeue=0" in cluster("scontrol", "show", "job", site.submitted("%A")[0])
+    stored = b"".join(p.read_bytes() for p in cluster.conf.parent.glob("state/hash.*/job.*/*"))
+    assert b"ghp_" not in stored
+
+
+async def test_container_sees_no_home_no_secret_and_no_mailbox(runnerd, site):
+    home = pwd.getpwnam(getpass.getuser()).pw_dir
+    site.backend["prologue"] += f" APPTAINER_BIND={runnerd.directory} SINGULARITY_BIND={home}"
+    site.gpu["env"] = {"TRICKY": "$(touch /tmp/x) 'two words'"}
+    await site.start()
+    job = runnerd.queue(
+        f'test ! -e {home}; test ! -e {runnerd.directory}; test -z "$(ls -A $HOME)"',
+        f"test ! -e /proc/{runnerd.process.pid}/root{runnerd.directory}",
+        "touch $HOME/file /tmp/file; if touch /runnerd/install/file; then exit 1; fi",
+        'echo "env=$TRICKY"',
+        labels=GPU,
+    )
+    await site.finish(job)
+    assert "env=$(touch /tmp/x) 'two words'" in job.log
+
+
+@pytest.mark.parametrize("news", ["polling", "webhook"])
+async def test_with_the_partition_down_nothing_is_minted_and_cancelling_withdraws(
+    runnerd, site, cluster, news
+):
+    cluster.set_partition("gpu", "DOWN")
+    await site.start(webhook=news == "webhook")
+    job = runnerd.queue(labels=GPU)
+    await runnerd.until(lambda: "PartitionDown" in str(runnerd.status("jobs")))
+    assert runnerd.states("allocations") == ["pending"]
+    assert "PartitionDown" in (await runnerd.command("status"))[1]
+
+    runnerd.world.cancel(job)
+    await site.finish()
+    assert site.submitted("%T") == ["CANCELLED"]
+    assert not runnerd.calls("POST")
+
+
+async def test_pending_allocation_keeps_its_place_across_a_restart(runnerd, site, cluster):
+    cluster.set_partition("gpu", "DOWN")
+    await site.start()
+    job = runnerd.queue(labels=GPU)
+    await runnerd.until(lambda: "PartitionDown" in str(runnerd.status("jobs")))
+    await runnerd.stop(signal.SIGKILL)
+    await runnerd.start()
+    await runnerd.polls(2)
+    cluster.set_partition("gpu", "UP")
+    await site.finish(job)
+    assert len(site.submitted()) == 1
+
+
+async def test_status_gives_the_expected_start(runnerd, site):
+    site.gpu["slurm"]["args"] = ["--begin=now+2hours"]
+    await site.start()
+    runnerd.queue(labels=GPU)
+    await runnerd.until(lambda: any(a["expected_start"] for a in runnerd.status("allocations")))
+    assert "BeginTime; expected to start 20" in (await runnerd.command("status"))[1]
+
+
+async def test_time_over_the_partitions_limit_names_the_fix(runnerd, site):
+    site.cpu["slurm"]["partition"] = "short"
+    await site.start()
+    runnerd.queue(labels=CPU)
+    expected = "PartitionTimeLimit (lower the pool's job_timeout"
+    await runnerd.until(lambda: any(expected in job["reason"] for job in runnerd.status("jobs")))
+
+
+async def test_job_left_waiting_runs_after_another_takes_its_runner(runnerd, site):
+    site.cpu["labels"] = ["cpu"]  # so that only a GPU runner can take the thief
+    runnerd.world.choose = lambda runner, jobs: jobs[-1]
+    await site.start()
+    victim = runnerd.queue(labels=GPU)
+    thief = runnerd.queue(labels=CPU)
+    await site.finish(victim, thief)
+    assert [runner.job for runner in runnerd.world.registered] == [thief, victim]
+    assert len(site.submitted()) == 2
+
+
+async def test_wrong_partition_is_reported_once_in_slurms_words(runnerd, site, tmp_path):
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "bin/sbatch").write_text(
+        f'#!/bin/sh\necho >>{tmp_path}/submissions\nexec /usr/bin/sbatch "$@"\n'
+    )
+    (tmp_path / "bin/sbatch").chmod(0o755)
+    site.backend["prologue"] += f"; PATH={tmp_path}/bin:$PATH"
+    site.gpu["slurm"]["partition"] = "gpuu"
+    for _ in range(5):
+        runnerd.queue(labels=GPU)
+    await site.start()
+    await runnerd.until(lambda: runnerd.states("pools")[0] == "paused")
+    await site.finish(runnerd.queue(labels=CPU))  # other pools go on, and time passes
+
+    assert (tmp_path / "submissions").read_text().count("\n") == 2
+    assert all("Invalid partition name specified" in j["reason"] for j in runnerd.status("jobs"))
+    assert runnerd.log.count("Invalid partition name specified") == 1
+
+
+async def test_submission_whose_answer_was_lost_is_found_by_name(runnerd, site, tmp_path):
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "bin/sbatch").write_text(
+        '#!/bin/sh\n/usr/bin/sbatch "$@" >/dev/null\n'
+        "echo 'sbatch: error: Socket timed out on send/recv operation' >&2; exit 1\n"
+    )
+    (tmp_path / "bin/sbatch").chmod(0o755)
+    site.backend["prologue"] += f"; PATH={tmp_path}/bin:$PATH"
+    site.cluster.set_partition("gpu", "DOWN")
+    await site.start()
+    job = runnerd.queue(labels=GPU)
+    await runnerd.until(lambda: any(a["backend_id"] for a in runnerd.status("allocations")))
+    site.cluster.set_partition("gpu", "UP")
+    await site.finish(job)
+    assert len(site.submitted()) == 1
+
+
+async def test_busy_runner_outlives_the_daemon_and_is_adopted(runnerd, site, gate):
+    site.gpu["container"]["args"] = ["--bind", runnerd.directory]
+    await site.start()
+    job = runnerd.queue(gate.step, labels=GPU)
+    await runnerd.until(gate.reached)
+    assert await runnerd.stop() == 0
+    await runnerd.start()
+    await runnerd.until(lambda: runnerd.states("runners") == ["busy"])
+    gate.open()
+    await site.finish(job)
+    assert len(site.submitted()) == 1
+
+
+async def test_cancelled_job_takes_its_detached_processes_with_it(runnerd, site, gate):
+    site.gpu["container"]["args"] = ["--bind", runnerd.directory]
+    await site.start()
+    job = runnerd.queue("RUNNER_TRACKING_ID= setsid -f sleep 600 >&- 2>&-", gate.step, labels=GPU)
+    await runnerd.until(gate.reached)
+    runnerd.world.cancel(job)
+    await site.finish()
+    assert job.conclusion == "cancelled"
+    assert runnerd.endings("runner") == ["its job was cancelled"]
+
+
+async def test_idle_runner_gives_its_allocation_back(runnerd, site):
+    site.gpu["idle_timeout"] = "2s"
+    runnerd.world.choose = lambda runner, jobs: None
+    await site.start()
+    job = runnerd.queue(labels=GPU)
+    await runnerd.until(lambda: runnerd.world.registered)
+    runnerd.world.cancel(job)
+    await site.finish()
+    assert runnerd.endings("runner") == ["no job came within idle_timeout"]
+
+
+async def test_scancel_by_hand_leaves_nothing_even_on_node_local_scratch(runnerd, site, gate):
+    site.backend["scratch_dir"] = scratch = runnerd.directory / "scratch"
+    site.gpu["container"]["args"] = ["--bind", runnerd.directory]
+    await site.start()
+    runnerd.queue(gate.step, labels=GPU)
+    await runnerd.until(gate.reached)
+    await runnerd.stop()
+    site.cluster("scancel", *site.submitted("%A"))
+    await runnerd.until(lambda: not site.cluster.allocations())
+    assert os.listdir(scratch) == []  # the agent did that by itself
+    await runnerd.start()
+    await site.finish()
+    assert runnerd.endings("runner") == ["its allocation was ended from outside"]
+
+
+async def test_prologue_that_fails_on_the_node_is_quoted(runnerd, site):
+    site.backend["prologue"] += '; [ -z "$SLURM_JOB_ID" ] || module-that-is-not-there'
+    await site.start()
+    runnerd.queue(labels=GPU)
+    await runnerd.until(lambda: runnerd.states("pools")[0] == "retrying")
+    assert "module-that-is-not-there: command not found" in runnerd.status("pools")[0]["reason"]
+    assert not runnerd.calls("POST")

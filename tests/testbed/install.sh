@@ -1,0 +1,34 @@
+#!/bin/bash
+# Installs the real parts that the tests run against. Needs root on Debian, and micromamba.
+set -euo pipefail
+testbed=$1
+
+fail() { echo "make testbed: $*" >&2; exit 1; }
+[[ $(id -u) == 0 ]] || fail "this installs Debian packages, so run it as root"
+command -v micromamba >/dev/null || fail "install micromamba first: https://mamba.readthedocs.io"
+
+packages=(slurmctld slurmd slurm-client munge openssh-server openssh-client docker-registry
+    git iproute2 libicu-dev make python3-venv systemd tcsh uidmap)
+if ! dpkg --status "${packages[@]}" >/dev/null 2>&1; then
+    # The tests start their own servers, on loopback. The packaged ones would listen everywhere.
+    if [[ ! -e /usr/sbin/policy-rc.d ]]; then
+        printf '#!/bin/sh\nexit 101\n' >/usr/sbin/policy-rc.d
+        chmod +x /usr/sbin/policy-rc.d
+        trap 'rm /usr/sbin/policy-rc.d' EXIT
+    fi
+    apt-get update -qq
+    DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends "${packages[@]}"
+fi
+
+from_conda() {
+    [[ -e $testbed/$1/installed ]] && return
+    rm -rf "${testbed:?}/$1"
+    micromamba create --quiet --yes --prefix "$testbed/$1" --channel conda-forge "$2"
+    touch "$testbed/$1/installed"
+}
+umask 022
+mkdir -p "$testbed"
+from_conda apptainer apptainer
+from_conda singularity singularityce
+from_conda runner actions-runner
+from_conda python36 python=3.6

@@ -1,0 +1,74 @@
+"""Finding the real parts that `make testbed` installs, and running their servers."""
+
+import contextlib
+import os
+import shutil
+import socket
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+
+TESTBED = Path(os.environ.get("TESTBED", "/opt/runnerd-testbed"))
+SYSTEM_PATH = "/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin"
+
+
+def unavailable(why):
+    if os.environ.get("REQUIRE_TESTBED"):
+        pytest.fail(why)
+    pytest.skip(why)
+
+
+def installed(relative):
+    path = TESTBED / relative
+    if not path.exists():
+        unavailable(f"{path} is missing; run `make testbed`")
+    return path
+
+
+def program(name):
+    return shutil.which(name, path=SYSTEM_PATH) or unavailable(f"no {name}; run `make testbed`")
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+def wait_for(condition, what, timeout=60):
+    deadline = time.monotonic() + timeout
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.05)
+    return result
+
+
+def run(*argv, env=None):
+    done = subprocess.run(
+        list(map(str, argv)), env=env, capture_output=True, text=True, timeout=180
+    )
+    assert done.returncode == 0, f"{argv} failed: {done.stderr}"
+    return done.stdout
+
+
+@contextlib.contextmanager
+def server(argv, log, env=None):
+    with log.open("ab") as output:
+        process = subprocess.Popen(
+            list(map(str, argv)), env=env, stdin=subprocess.DEVNULL, stdout=output, stderr=output
+        )
+    try:
+        yield process
+    finally:
+        process.terminate()
+        try:
+            process.wait(10)
+        except subprocess.TimeoutExpired:
+            process.kill()
+            process.wait()

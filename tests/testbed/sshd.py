@@ -1,0 +1,67 @@
+"""A real sshd that lets this user in, with an ssh_config that calls it `box`."""
+
+import contextlib
+import getpass
+import os
+
+from tests.testbed.parts import free_port, is_listening, program, run, server, wait_for
+
+
+class Sshd:
+    def __init__(self, directory):
+        self.port = free_port()
+        self.config = directory / "ssh_config"
+        self.known_hosts = directory / "known_hosts"
+        self.authorized_keys = directory / "authorized_keys"
+        self.log = directory / "sshd.log"
+
+    def logins(self):
+        return self.log.read_text().count("Accepted publickey")
+
+    def drop_connections(self):
+        with open(f"/proc/{self.pid}/task/{self.pid}/children") as file:
+            sessions = file.read().split()
+        for pid in sessions:  # each is a monitor, whose child holds the socket
+            with open(f"/proc/{pid}/task/{pid}/children") as file:
+                holders = file.read().split() if os.getuid() else []
+            for victim in (*holders, pid):
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(int(victim), 9)
+
+
+@contextlib.contextmanager
+def running(directory, settings=""):
+    binary, keygen = program("sshd"), program("ssh-keygen")
+    sshd = Sshd(directory)
+    for key in ("host_key", "user_key"):
+        run(keygen, "-q", "-t", "ed25519", "-N", "", "-f", directory / key)
+    sshd.authorized_keys.write_text((directory / "user_key.pub").read_text())
+    sshd.known_hosts.write_text(
+        f"[127.0.0.1]:{sshd.port} {(directory / 'host_key.pub').read_text()}"
+    )
+    sshd.config.write_text(f"""
+Host box
+    HostName 127.0.0.1
+    Port {sshd.port}
+    User {getpass.getuser()}
+    IdentityFile {directory}/user_key
+    IdentityAgent none
+    UserKnownHostsFile {sshd.known_hosts}
+""")
+    (directory / "sshd_config").write_text(f"""
+ListenAddress 127.0.0.1:{sshd.port}
+HostKey {directory}/host_key
+AuthorizedKeysFile {sshd.authorized_keys}
+PidFile none
+StrictModes no
+PasswordAuthentication no
+KbdInteractiveAuthentication no
+UsePAM {"no" if os.getuid() else "yes"}
+{settings}
+""")
+    if os.getuid() == 0:
+        os.makedirs("/run/sshd", exist_ok=True)
+    with server([binary, "-D", "-e", "-f", directory / "sshd_config"], sshd.log) as process:
+        sshd.pid = process.pid
+        wait_for(lambda: is_listening(sshd.port), "sshd")
+        yield sshd
