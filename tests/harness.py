@@ -76,14 +76,17 @@ class Runnerd:
             self.github.webhook = (f"http://{listen}/webhook", "hook-secret")
         self.config.write_text("".join(f"{key} = {toml(v)}\n" for key, v in values.items()))
 
-    async def _spawn(self, *args, **streams):
+    async def spawn(self, *args, **streams):
         argv = [sys.executable, "-m", "runnerd", *args]
         return await asyncio.create_subprocess_exec(*argv, env=self.env, **streams)
 
     async def command(self, name, *args):
+        return await self.bare_command(name, "--config", self.config, *args)
+
+    async def bare_command(self, *args):
         """The exit status, stdout and stderr of a command that ends by itself."""
         pipes = dict.fromkeys(("stdout", "stderr"), asyncio.subprocess.PIPE)
-        process = await self._spawn(name, "--config", self.config, *args, **pipes)
+        process = await self.spawn(*args, **pipes)
         stdout, stderr = await process.communicate()
         return process.returncode, stdout.decode(), stderr.decode()
 
@@ -92,7 +95,7 @@ class Runnerd:
             self.configure(**settings)
         polls = self._polls()
         with self._log.open("ab") as log:
-            self.process = await self._spawn("run", "--config", self.config, *args, stderr=log)
+            self.process = await self.spawn("run", "--config", self.config, *args, stderr=log)
         await self.until(lambda: control.ask(self.state_dir, "status"))
         if self.github.webhook:
             await self.until(lambda: self._polls() > polls)

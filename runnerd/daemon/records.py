@@ -136,6 +136,7 @@ class Records:
         self.store.put(record)
         if before is None or record.state != before.state:
             kind = "allocation" if isinstance(record, Allocation) else "runner"
-            detail = {"reason": record.reason} if record.ended_at is not None else {}
+            said = any(trouble.reason == record.reason for trouble in self.store.troubles.values())
+            detail = {"reason": record.reason} if record.ended_at and not said else {}
             log.info(f"{kind} {record.state}", name=record.name, **detail)
         self._wake()

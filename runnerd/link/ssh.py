@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import asyncssh
 
@@ -12,6 +12,10 @@ from runnerd.config.backends import split_target
 from runnerd.link.channel import SHELL, AccessError, Channel, LinkError
 
 _CONNECT_TIMEOUT = 30
+_KNOWN_HOSTS = {
+    "UserKnownHostsFile": "~/.ssh/known_hosts",
+    "GlobalKnownHostsFile": "/etc/ssh/ssh_known_hosts",
+}
 
 
 @contextlib.asynccontextmanager
@@ -52,10 +56,19 @@ async def _log_in(target: str, ssh_config: Path | None) -> asyncssh.SSHClientCon
         "keepalive_count_max": 4,
     }
     async with asyncio.timeout(_CONNECT_TIMEOUT):
-        parsed = await asyncio.to_thread(asyncssh.SSHClientConnectionOptions, host=host, **options)
-        if parsed.known_hosts is None:  # asyncssh would check nothing
-            raise AccessError("ssh_config sets UserKnownHostsFile to none; name a file instead")
-        return await asyncssh.connect(host, **options)
+        known_hosts = await asyncio.to_thread(_known_hosts, host, options)
+        return await asyncssh.connect(host, known_hosts=known_hosts, **options)
+
+
+def _known_hosts(host: str, options: dict[str, Any]) -> asyncssh.SSHKnownHosts:
+    """The files that OpenSSH would read. asyncssh alone skips the site's, and may check nothing."""
+    config = asyncssh.SSHClientConnectionOptions(host=host, **options).config
+    known = asyncssh.SSHKnownHosts()
+    for keyword, default in _KNOWN_HOSTS.items():
+        for name in cast(list[str], config.get(keyword, [default])):
+            with contextlib.suppress(FileNotFoundError):
+                known.load(Path(name).expanduser().read_text())
+    return known
 
 
 def _ssh_arguments(target: str, ssh_config: Path | None) -> str:

@@ -60,6 +60,8 @@ class Capacity:
 
     def _pool_obstacle(self, name: str) -> str:
         limit = self._config.pools[name].max_runners
+        if name in self._draft.failing:
+            return f"pool {name} is held back: {self._draft.failing[name]}"
         if trouble := self._draft.snapshot.troubles.get(pool_key(name)):
             trying = self._on_trial if trouble.fault is Fault.BROKEN else self._asking
             if not self._draft.has_come(trouble.retry_at) or name in trying:

@@ -70,6 +70,8 @@ def _end_allocation(draft: Draft, allocation: Allocation) -> None:
         draft.ending.add(allocation.name)  # out of reach; its agent keeps its own deadlines
     elif release := _release(draft, allocation):
         draft.end(allocation, release)
+        if release.failed:
+            draft.failing[allocation.pool] = release.reason
 
 
 def _release(draft: Draft, allocation: Allocation) -> Release | None:

@@ -34,6 +34,7 @@ class Draft:
         self.now = now
         self.plan = Plan()
         self.ending: set[str] = set()  # allocations and runners that are no supply any more
+        self.failing: dict[str, str] = {}  # pools whose failure is not on record yet -> why
 
     def has_come(self, moment: float) -> bool:
         """If it has not, the plan asks for another pass at that moment."""

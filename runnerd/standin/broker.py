@@ -23,7 +23,6 @@ _CONCLUSIONS = {"succeeded": "success", "canceled": "cancelled"}
 class Broker:
     def __init__(self, world: World, url: str) -> None:
         self.registration_tokens: dict[str, str] = {}  # -> scope
-        self.setup_tokens: dict[str, str] = {}  # what config.sh gets for one of those
         self.jit_configs: list[str] = []
         self.too_old = False  # refuse runners as GitHub does an outdated version
         self._world = world
@@ -160,21 +159,19 @@ class Broker:
         return web.Response(status=200 if request.query.get("comp") == "seal" else 201)
 
     async def _begin_setup(self, request: web.Request) -> web.Response:
-        scope = self.registration_tokens.get(_bearer(request))
-        if scope is None:
+        if _bearer(request) not in self.registration_tokens:
             raise web.HTTPNotFound
-        self.setup_tokens[token := secrets.token_hex(16)] = scope
         return web.json_response(
             {
                 "url": self._base + "tenant/",
                 "token_schema": "OAuthAccessToken",
-                "token": token,
+                "token": "tenant-token",
                 "use_v2_flow": True,
             }
         )
 
     async def _register(self, request: web.Request) -> web.Response:
-        scope = (self.registration_tokens | self.setup_tokens).get(_bearer(request))
+        scope = self.registration_tokens.get(_bearer(request))
         body = await request.json()
         if scope is None or not body["ephemeral"]:
             raise web.HTTPForbidden

@@ -91,13 +91,15 @@ class Rest:
         return {f"x-ratelimit-{name}": str(value) for name, value in values.items()}
 
     def _authenticate(self, request: web.Request) -> None:
-        token = request.headers.get("Authorization", "").partition(" ")[2]
+        scheme, _, token = request.headers.get("Authorization", "").partition(" ")
+        if scheme == "RemoteAuth" and token in self._broker.registration_tokens:
+            return  # config.sh
         if request.path.endswith(("/installation", "/access_tokens")):
             try:
                 jwt.decode(token, self.app_key or "", ["RS256"])
             except jwt.PyJWTError:
                 raise error(web.HTTPUnauthorized, "A JSON web token could not be decoded") from None
-        elif token not in (self.token, *self.app_tokens, *self._broker.setup_tokens):
+        elif token not in (self.token, *self.app_tokens):
             raise error(web.HTTPUnauthorized, "Bad credentials")
 
     def _scope(self, request: web.Request) -> str:

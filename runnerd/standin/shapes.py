@@ -138,8 +138,7 @@ class Shapes:
         return {
             **self._object("app/installations", user["id"], "access_tokens repositories"),
             **dict.fromkeys(("created_at", "updated_at"), timestamp(0)),
-            **dict.fromkeys(("single_file_name", "suspended_at", "suspended_by")),
-            "account": user,
+            **dict.fromkeys(("account", "single_file_name", "suspended_at", "suspended_by")),
             "app_id": 1,
             "app_slug": "runnerd",
             "target_id": user["id"],

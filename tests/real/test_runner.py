@@ -1,0 +1,64 @@
+"""What only GitHub's real runner can show."""
+
+import io
+import tarfile
+
+import pytest
+
+from runnerd.standin.world import Step
+from tests.harness import REPOSITORY
+from tests.testbed import parts
+
+
+def local(**settings):
+    return {"local": {"type": "hosts", "hosts": ["local"], **settings}}
+
+
+async def test_agent_and_relay_run_on_python_36(runnerd, github, real_runner):
+    packed = io.BytesIO()
+    with tarfile.open(fileobj=packed, mode="w:gz", compresslevel=1) as tar:
+        tar.add(real_runner, ".")
+    github.release_runner(packed.getvalue())
+    await runnerd.start(backends=local(python=parts.installed("python36/bin/python3.6")))
+    await runnerd.finish(runnerd.queue("mkdir -p locked/in; chmod 0 locked"))
+    (bundle,) = runnerd.work_dir.glob("cache/agent-*/runnerd_agent")
+    assert len(list(bundle.glob("__pycache__/*-36.pyc"))) == len(list(bundle.glob("*.py")))
+
+
+@pytest.mark.parametrize(
+    ("origin", "why"),
+    [
+        ({"event": "pull_request", "fork": True}, "it comes from a fork"),
+        ({"event": "pull_request_target"}, "allow_events does not list pull_request_target"),
+    ],
+)
+async def test_untrusted_job_that_takes_a_trusted_runner_runs_no_step(
+    runnerd, real_runner, tmp_path, origin, why
+):
+    runnerd.world.choose = lambda runner, jobs: jobs[-1]
+    trusted = runnerd.queue()
+    touch = f"touch {tmp_path}/ran"
+    run = runnerd.world.start_run(REPOSITORY, **origin)
+    untrusted = runnerd.world.queue(run, "evil", ["box"], touch, Step(touch, "always()"))
+    await runnerd.start(backends=local(runner_dir=real_runner))
+    await runnerd.finish(trusted)
+
+    assert untrusted.conclusion == "failure"
+    assert why in untrusted.log
+    assert not (tmp_path / "ran").exists()
+    assert runnerd.states("pools") == ["ready"]
+
+
+async def test_outdated_runner_holds_the_pool_back_with_githubs_words(runnerd, github, real_runner):
+    github.broker.too_old = True
+    await runnerd.start(backends=local(runner_dir=real_runner))
+    runnerd.queue()
+    await runnerd.until(lambda: runnerd.states("pools") == ["retrying"])
+    assert "is deprecated" in runnerd.status("pools")[0]["reason"]
+    await runnerd.nothing_left()
+
+
+async def test_demo_passes_with_the_real_runner(runnerd, real_runner):
+    status, output, errors = await runnerd.bare_command("demo", "--runner-dir", real_runner)
+    assert (status, errors) == (0, "")
+    assert "GitHub's real runner from" in output

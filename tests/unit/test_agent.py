@@ -1,0 +1,116 @@
+"""The agent by itself, with no daemon to help it."""
+
+import ast
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import runnerd.agent
+from runnerd.agent import files, guard, messages
+from runnerd.agent.mailbox import Mailbox
+from tests.testbed.parts import wait_for
+
+SPEC = messages.Spec("a", "", 60, 60, 60, 600, {}, "", "", "none", [])
+START = messages.Start("a.1", "/none", "", [], ["acme/solver", "labs/*"], ["workflow_run"], False)
+
+
+class Agent:
+    def __init__(self, directory, **changes):
+        self.mailbox = Mailbox(str(directory / "a"))
+        self.mailbox.create(messages.encode(SPEC._replace(scratch_dir=str(directory), **changes)))
+        code = "import sys; from runnerd.agent.supervisor import main; main(sys.argv[1])"
+        self.argv = [sys.executable, "-c", code, self.mailbox.path]
+        self.process = subprocess.Popen(self.argv)
+        wait_for(self.report, "a report")
+
+    def report(self):
+        found = self.mailbox.newest_report("")
+        return found and messages.decode(found[1])
+
+    def last_report(self):
+        assert self.process.wait(30) == 0
+        return self.report()
+
+
+def test_hardware_is_given_back_when_no_credential_comes(tmp_path):
+    report = Agent(tmp_path, ready_timeout=0.2).last_report()
+    assert (report.state, report.reason) == ("exited", "no credential came in time")
+    assert [path.name for path in tmp_path.iterdir()] == ["a"]
+
+
+def test_missing_engine_is_reported_instead_of_ready(tmp_path):
+    agent = Agent(tmp_path, engine="no-such-engine")
+    assert agent.last_report().failed
+    assert "no-such-engine is not on PATH" in agent.report().reason
+    assert len(list(tmp_path.glob("a/report-*"))) == 1
+
+
+def test_second_start_on_a_mailbox_exits_at_once(tmp_path):
+    agent = Agent(tmp_path)
+    assert subprocess.run(agent.argv, capture_output=True, timeout=30).returncode == 1
+    assert agent.report().state == "ready"
+    files.remove_tree(agent.mailbox.path)  # which also tells the first to go
+    assert agent.process.wait(30) == 0
+
+
+def test_start_that_arrives_after_its_stop_is_deleted_unused(tmp_path):
+    agent = Agent(tmp_path)
+    agent.mailbox.put_order(messages.encode(messages.Stop("a.1")))
+    agent.mailbox.put_order(messages.encode(START))
+    wait_for(lambda: not list(tmp_path.glob("a/order-*")), "the orders to be read")
+    agent.process.terminate()
+    report = agent.last_report()
+    assert (report.runner_reason, report.failed) == ("never started", False)
+
+
+def pull_request(head):
+    return json.dumps({"pull_request": {"head": {"repo": head and {"full_name": head}}}})
+
+
+@pytest.mark.parametrize(
+    ("event", "repository", "payload", "refusal"),
+    [
+        ("push", "Acme/Solver", "{}", ""),
+        ("push", "labs/any", "{}", ""),
+        ("pull_request", "acme/solver", pull_request("acme/Solver"), ""),
+        ("push", "acme/other", "{}", "not listed"),
+        ("workflow_run", "acme/solver", "{}", "allow_events"),
+        ("pull_request", "acme/solver", pull_request("x/solver"), "fork"),
+        ("pull_request_review", "acme/solver", pull_request(None), "fork"),
+        ("pull_request", "acme/solver", "{}", "fork"),
+        ("push", "acme/solver", "", "cannot be read"),
+        pytest.param("push", "acme/solver", "[" * 10**5, "cannot be read", id="deep"),
+    ],
+)
+def test_guards_verdict(event, repository, payload, refusal):
+    verdict = guard.judge(f"{event}\n{repository}\n7\n{payload}\n", START).refusal
+    assert refusal in verdict
+    assert bool(verdict) == bool(refusal)
+
+
+def test_messages_tolerate_new_fields_but_not_wrong_ones():
+    fields = json.loads(messages.encode(messages.Report("ready", "n1", "x86_64")))
+    assert messages.decode(json.dumps(fields | {"later": 1})).node == "n1"
+    for wrong in ({"format": 2}, {"node": 5}, {"kind": ["x"]}):
+        with pytest.raises(ValueError, match=r"format|type|kind"):
+            messages.decode(json.dumps(fields | wrong))
+
+
+def test_reading_follows_no_link_and_takes_no_huge_file(tmp_path):
+    (tmp_path / "big").write_text("x" * 11)
+    (tmp_path / "link").symlink_to("big")
+    for name, limit in (("big", 10), ("link", 99)):
+        with pytest.raises(OSError, match=name):
+            files.read(str(tmp_path / name), limit)
+
+
+def test_agent_imports_only_the_standard_library():
+    for path in Path(runnerd.agent.__file__).parent.glob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text(), feature_version=(3, 6))):
+            names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+            if isinstance(node, ast.ImportFrom) and node.level == 0:
+                names = [node.module]
+            assert {name.split(".")[0] for name in names} <= sys.stdlib_module_names, path

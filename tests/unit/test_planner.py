@@ -1,0 +1,289 @@
+from dataclasses import replace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from runnerd.config.load import build
+from runnerd.model import (
+    Allocation,
+    AllocationState,
+    Close,
+    Deregister,
+    Fault,
+    Job,
+    JobState,
+    Origin,
+    Presence,
+    Queue,
+    Register,
+    Release,
+    Request,
+    Runner,
+    RunnerState,
+    Stop,
+    Trouble,
+)
+from runnerd.planner import Snapshot, backoff, plan
+
+NOW = 10_000.0
+A, B = "acme/a", "acme/b"
+POOLS = {
+    "gpu": {"backend": "hpc", "labels": ["self-hosted", "Linux", "mi250x"], "gpus": 1},
+    "cpu": {"backend": "hpc", "labels": ["self-hosted", "linux", "cpu"], "max_runners": 2},
+}
+
+
+def config(**pools):
+    backends = {
+        "hpc": {"type": "slurm", "ssh": "login"},
+        "lab": {"type": "hosts", "hosts": [{"ssh": h, "slots": 1} for h in ("one", "two")]},
+    }
+    github = {"scopes": [A, B], "token": "t"}
+    return build({"github": github, "backends": backends, "pools": pools or POOLS}, "test")
+
+
+def job(number=1, labels="mi250x", repository=A, **changes):
+    labels = frozenset(labels.split())
+    new = Job(number, 7, repository, "j", labels, JobState.QUEUED, number, origin=Origin("push", 0))
+    return replace(new, **changes)
+
+
+def allocation(name="a", state="pending", pool="gpu", **changes):
+    ready_at = NOW if state in ("ready", "occupied") else None
+    new = Allocation(name, pool, "hpc", 0, 400, 300, 3600, submitted=True, handle="1")
+    return replace(new, **{"state": AllocationState(state), "ready_at": ready_at, **changes})
+
+
+def occupied(state="idle", name="a", pool="gpu", host="", **changes):
+    times = {"connected_at": NOW, "busy_at": NOW if state == "busy" else None}
+    new = Runner(f"{name}.1", name, pool, A, NOW, RunnerState(state), **(times | changes))
+    where = {"backend": "lab", "host": host} if host else {}
+    return allocation(name, "occupied", pool, **where), new
+
+
+def decide(*things, now=NOW, pools=None, **changes):
+    def of(kind):
+        return {thing.name: thing for thing in things if isinstance(thing, kind)}
+
+    snapshot = Snapshot(
+        config=pools or config(),
+        jobs=[thing for thing in things if isinstance(thing, Job)],
+        allocations=of(Allocation),
+        runners=of(Runner),
+        troubles=of(Trouble),
+        queues={A: Queue(now), B: Queue(now)},
+        unreachable={},
+        working=set(),
+    )
+    return plan(replace(snapshot, **changes), now)
+
+
+@pytest.mark.parametrize(
+    ("labels", "pool"),
+    [("mi250x", "gpu"), ("linux mi250x", "gpu"), ("self-hosted linux", "cpu"), ("cpu", "cpu")],
+)
+def test_job_goes_to_the_pool_with_its_labels_and_spares_gpus(labels, pool):
+    assert decide(job(labels=labels)).actions == [Request(pool)]
+
+
+@pytest.mark.parametrize(
+    ("waiting", "reason"),
+    [
+        (job(labels=""), "no labels"),
+        (job(labels="mi250"), "no pool has its labels (mi250)"),
+        (job(labels="mi250x big"), "gpu lacks big"),
+        (job(repository="acme/other"), "serves no acme/other"),
+        (job(state=JobState.WAITING), "approval"),
+        (job(origin=None), "where its code came from"),
+        (job(origin=Origin("pull_request", True)), "allow_forks"),
+        (job(origin=Origin("issue_comment", False)), "allow_events"),
+    ],
+)
+def test_job_that_cannot_be_served_starts_nothing_and_says_why(waiting, reason):
+    decided = decide(waiting)
+    assert decided.actions == []
+    assert reason in decided.reasons[1]
+
+
+def test_pool_can_widen_its_trust():
+    pools = config(gpu=POOLS["gpu"] | {"allow_forks": True, "allow_events": ["workflow_run"]})
+    assert decide(job(origin=Origin("workflow_run", True)), pools=pools).actions
+
+
+def test_generic_job_never_starts_gpus_unless_the_pool_is_generic_too():
+    generic = job(labels="linux")
+    assert decide(generic, pools=config(gpu=POOLS["gpu"])).actions == []
+    assert decide(generic, pools=config(gpu=POOLS["gpu"] | {"labels": ["linux"]})).actions
+
+
+def test_generic_job_gets_no_runner_on_a_ready_gpu():
+    actions = decide(job(labels="linux"), allocation(state="ready")).actions
+    assert actions == [Request("cpu"), Release("a", "no job needs it")]
+
+
+def test_first_request_goes_alone_and_the_rest_follow_up_to_the_limit():
+    jobs = [job(number) for number in range(1, 7)]
+    assert decide(*jobs).actions == [Request("gpu")]
+    decided = decide(*jobs, allocation())
+    assert decided.actions == [Request("gpu")] * 3
+    assert decided.reasons[5] == "pool gpu is full (max_runners = 4)"
+
+
+def test_full_or_paused_pool_passes_the_job_on():
+    pools = config(first=POOLS["gpu"] | {"max_runners": 1}, second=POOLS["gpu"])
+    paused = Trouble("pool first", Fault.REFUSED, "no", 1, NOW, NOW + 9)
+    assert decide(job(), paused, pools=pools).actions == [Request("second")]
+    busy = occupied("busy", pool="first", job_id=9)
+    assert decide(job(), *busy, pools=pools).actions == [Request("second")]
+
+
+def test_job_does_not_take_what_was_requested_for_a_choosier_one():
+    pools = config(small=POOLS["gpu"], big=POOLS["gpu"] | {"labels": ["mi250x", "big"]})
+    decided = decide(job(1), job(2, "big"), allocation(pool="big"), pools=pools)
+    assert decided.actions == [Request("small")]
+
+
+def test_credential_waits_for_hardware_and_goes_to_the_oldest_jobs_scope():
+    decided = decide(job(), allocation(reason="Priority"))
+    assert (decided.actions, decided.reasons) == ([], {1: "allocation a is pending: Priority"})
+    things = job(2), job(1, repository=B), allocation(state="ready"), allocation("b")
+    assert decide(*things).actions == [Register("a", B)]
+
+
+def test_spare_pending_allocations_are_withdrawn_newest_first():
+    decided = decide(job(), allocation("new", created_at=2), allocation("old", created_at=1))
+    assert decided.actions == [Release("new", "no job needs it")]
+
+
+def test_cancelled_job_keeps_its_place_in_the_queue_for_a_moment():
+    things = job(state=JobState.COMPLETED, changed_at=NOW), allocation()
+    decided = decide(*things)
+    assert decided.actions == []
+    assert decide(*things, now=decided.wake_at).actions == [Release("a", "no job needs it")]
+
+
+def test_nothing_is_withdrawn_before_every_scope_was_polled():
+    assert decide(allocation(), queues={A: Queue(NOW), B: Queue()}).actions == []
+
+
+def test_nothing_is_requested_for_a_job_that_can_no_longer_be_checked():
+    decided = decide(job(), queues={A: Queue(1, "GitHub is down", unreadable=True)})
+    assert (decided.actions, decided.reasons) == ([], {1: "GitHub is down"})
+
+
+def test_runner_that_took_a_job_covers_it_until_github_has_caught_up():
+    assert decide(job(), *occupied("busy", run_id=7)).actions == []
+    assert decide(job(), *occupied("busy", run_id=7), now=NOW + 31).actions == [Request("gpu")]
+
+
+@pytest.mark.parametrize("thief", [{"job_id": 2}, {"run_id": 8}])
+def test_job_whose_runner_was_taken_gets_another_at_once(thief):
+    assert decide(job(), *occupied("busy", **thief)).actions == [Request("gpu")]
+
+
+def test_idle_runner_yields_to_another_scope_but_not_while_its_own_needs_it():
+    (action,) = decide(job(repository=B), *occupied()).actions
+    assert isinstance(action, Deregister)
+    assert decide(job(1, repository=B), job(2), *occupied()).actions == [Request("gpu")]
+    leaving = occupied("deregistering", registered=False, stop_sent=True)
+    assert decide(job(repository=B), *leaving).actions == []
+
+
+def test_idle_runner_is_deregistered_then_stopped_then_closed():
+    decided = decide(*occupied())
+    assert (decided.actions, decided.wake_at) == ([], NOW + 300)
+    reason = "no job came within idle_timeout"
+    assert decide(*occupied(), now=NOW + 300).actions == [Deregister("a.1", reason)]
+    assert decide(*occupied("deregistering", registered=False)).actions == [Stop("a.1")]
+    done = occupied("deregistering", registered=False, exited=True)
+    assert decide(*done).actions == [Close("a.1")]
+
+
+def test_busy_runner_is_left_alone_until_well_past_job_timeout():
+    other = config(cpu=POOLS["cpu"])  # even with its pool gone
+    assert decide(*occupied("busy"), now=NOW + 3600, pools=other).actions == []
+    assert decide(*occupied("busy"), now=NOW + 4200).actions == [
+        Release("a", "its runner outlasted job_timeout")
+    ]
+
+
+def test_unknown_is_not_gone():
+    unseen = allocation(presence=Presence.UNKNOWN, running_at=1)
+    assert decide(job(), unseen).actions == []
+    (release,) = decide(replace(unseen, presence=Presence.PRESENT)).actions
+    assert release.failed
+
+
+def test_no_runner_starts_without_time_for_a_whole_job():
+    actions = decide(job(), allocation(state="ready"), now=NOW + 400).actions
+    assert [type(action) for action in actions] == [Release, Request]
+
+
+def test_interrupted_steps_are_undone_but_not_those_under_way():
+    things = (
+        job(),
+        job(2),
+        allocation("b", "requested", submitted=False),
+        *occupied("registering"),
+    )
+    assert decide(*things, working={"b", "a.1"}).actions == []
+    assert [type(a) for a in decide(*things).actions] == [Deregister, Release, Request]
+
+
+def test_broken_pool_waits_and_then_makes_one_trial():
+    things = job(1), job(2), Trouble("pool gpu", Fault.BROKEN, "no libssl", 1, NOW, NOW + 10)
+    assert decide(*things).reasons[1] == "pool gpu is held back: no libssl"
+    assert decide(*things, now=NOW + 10).actions == [Request("gpu")]
+    assert decide(*things, allocation(), now=NOW + 10).actions == []
+
+
+@pytest.mark.parametrize(
+    "failure", [{"finished": True, "failed": True}, {"presence": Presence.GONE}]
+)
+def test_failed_launch_is_not_repeated_while_it_is_being_cleared_away(failure):
+    assert decide(job(), allocation(reason="why", **failure)).actions == [Release("a", "why", True)]
+
+
+def test_failures_of_one_wave_count_once():
+    trouble = None
+    for began, now in [(0, 5), (0, 6), (20, 21)]:
+        trouble = backoff.after_failure(trouble, "p", Fault.BROKEN, "", began=began, now=now)
+    assert (trouble.failures, trouble.retry_at) == (2, 41)
+
+
+class TestHosts:
+    pools = config(**{name: {"backend": "lab", "labels": [name]} for name in ("x", "y")})
+
+    def test_job_goes_to_a_reachable_host_with_a_free_slot(self):
+        busy = occupied("busy", pool="y", host="one", job_id=9)
+        assert decide(job(labels="x"), *busy, pools=self.pools).actions == [Request("x", "two")]
+        down = {("lab", "two"): "down"}
+        assert decide(job(labels="x"), *busy, pools=self.pools, unreachable=down).actions == []
+
+    def test_just_one_idle_runner_gives_up_its_slot(self):
+        second = occupied(name="b", pool="y", host="two")
+        first = occupied(pool="y", host="one")
+        assert len(decide(job(labels="x"), *first, *second, pools=self.pools).actions) == 1
+        first = occupied("deregistering", pool="y", host="one", registered=False, stop_sent=True)
+        assert decide(job(labels="x"), *first, *second, pools=self.pools).actions == []
+
+
+@given(
+    jobs=st.lists(st.tuples(st.sampled_from(["mi250x", "cpu", "linux"]), st.sampled_from([A, B]))),
+    held=st.lists(st.sampled_from(["pending", "ready", "starting", "idle", "busy"]), max_size=4),
+)
+def test_any_plan_keeps_limits_spares_busy_runners_and_explains_every_job(jobs, held):
+    things = [job(number, *spec) for number, spec in enumerate(jobs)]
+    for number, state in enumerate(held):
+        name = f"{state}{number}"
+        is_runner = state not in ("pending", "ready")
+        things += occupied(state, name) if is_runner else [allocation(name, state)]
+    decided = decide(*things)
+    assert decided.actions.count(Request("gpu")) <= 4 - len(held)
+    assert "busy" not in str(decided.actions)
+    assert decided.reasons.keys() == set(range(len(jobs)))
+    targets = [
+        getattr(a, "allocation", None) or getattr(a, "runner", None) for a in decided.actions
+    ]
+    assert len(set(filter(None, targets))) == len(list(filter(None, targets)))

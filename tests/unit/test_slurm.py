@@ -1,0 +1,96 @@
+"""Slurm's words, and the backend's judgement of what real Slurm seldom does on demand."""
+
+import pytest
+
+from runnerd.backends import slurm
+from runnerd.backends import slurm_commands as commands
+from runnerd.backends.protocol import BackendError
+from runnerd.config.backends import SlurmBackend
+from runnerd.config.pools import Pool
+from runnerd.link.machine import Facts, Result
+from runnerd.model import Allocation, Fault, Presence
+
+
+def test_sbatch_line():
+    options = {"account": 123, "qos": "q", "gpu_type": "a100", "memory": "60 GB", "args": "-Cfast"}
+    pool = Pool(labels="x", gpus=2, job_timeout="3h", slurm=options)
+    assert " ".join(commands.sbatch("n", "/w/n", pool)) == (
+        "sbatch --parsable --no-requeue --job-name=n --chdir=/w/n --output=/w/n/agent.log "
+        "--time=193 --nodes=1 --ntasks=1 --account=123 --qos=q --gres=gpu:a100:2 --mem=60G -Cfast"
+    )
+
+
+@pytest.mark.parametrize(
+    ("stdout", "handle"),
+    [
+        ("22\n", "22"),
+        ("Budget: 400\n22;lumi\nThank you\n", "22;lumi"),
+        ("Submitted batch job 22\n", None),
+        ("400\n22\n", None),
+    ],
+)
+def test_only_one_strict_id_line_is_an_id(stdout, handle):
+    assert commands.parse_handle(stdout) == handle
+
+
+@pytest.mark.parametrize(
+    ("code", "stderr", "fault"),
+    [
+        (1, "Invalid account or account/partition combination specified", Fault.REFUSED),
+        (127, "sbatch is not on PATH", Fault.REFUSED),
+        (1, "sbatch: error: QOSMaxSubmitJobPerUserLimit", Fault.UNAVAILABLE),
+        (1, "Unable to contact slurm controller (connect failure)", Fault.UNAVAILABLE),
+        (1, "Socket timed out on send/recv operation", None),
+        (None, "sbatch did not finish", None),
+        (-9, "", None),
+    ],
+)
+def test_wrong_full_and_unclear_are_told_apart(code, stderr, fault):
+    assert commands.parse_rejection(code, stderr) is fault
+
+
+@pytest.mark.parametrize(
+    ("state", "presence"),
+    [("PREEMPTED", Presence.GONE), ("SUSPENDED", Presence.PRESENT), ("NEW_ONE", Presence.PRESENT)],
+)
+def test_only_states_known_to_be_final_mean_gone(state, presence):
+    (row,) = commands.parse_rows(f"CLUSTER: c\n7|n|{state}|N/A|None\n", "c")
+    assert (row.sighting.presence, row.sighting.handle) == (presence, "7;c")
+    assert state in row.sighting.reason
+
+
+class Login:
+    def __init__(self, *results):
+        self.results, self.commands = list(results), []
+        self.backend = slurm.Slurm(SlurmBackend(type="slurm"), self)
+
+    async def facts(self):
+        return Facts("/home/me", "me", "x86_64", "/w", "/w/agent")
+
+    async def command(self, argv, timeout, **_):
+        self.commands.append(argv)
+        return self.results.pop(0)
+
+    async def collect_reports(self):
+        pass
+
+
+UNCLEAR = Allocation("n", "pool", "hpc", 0, 1, 1, 1, submitted=True)
+
+
+async def test_absence_counts_only_when_repeated_later(monkeypatch):
+    empty = Result(0, "", "")
+    login = Login(empty, empty, Result(1, "", "squeue: error: timed out"), empty)
+    assert not (await login.backend.observe([UNCLEAR])).sightings
+    assert not (await login.backend.observe([UNCLEAR])).sightings
+    monkeypatch.setattr(slurm, "_SETTLE", 0)
+    failed = await login.backend.observe([UNCLEAR])
+    assert (failed.sightings, failed.problem) == ({}, "squeue: timed out")
+    assert (await login.backend.observe([UNCLEAR])).sightings["n"].presence is Presence.GONE
+
+
+async def test_unclear_submission_is_cancelled_but_not_yet_called_released():
+    login = Login(Result(0, "", ""))
+    with pytest.raises(BackendError, match="may yet appear"):
+        await login.backend.release(UNCLEAR)
+    assert login.commands == [["scancel", "--user=me", "--name=n"]]
