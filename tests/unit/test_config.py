@@ -180,5 +180,5 @@ def test_reference_has_every_key():
     sections += [backends.SlurmBackend, backends.HostsBackend]
     sections += [pools.Pool, pools.SlurmOptions, pools.Container]
     keys = {key for section in sections for key in section.model_fields}
-    documented = set(re.findall(r"(?m)^\| `(\w+)`", text)) | set(re.findall(r"`\[(\w+)", text))
+    documented = set(re.findall(r"(?m)^\| `(\w+)`", text)) | set(re.findall(r"## `\[(\w+)", text))
     assert keys == documented
