@@ -3,6 +3,7 @@
 Times are seconds since the epoch, on the daemon's clock.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import StrEnum
 
@@ -46,6 +47,26 @@ class Queue:
     unreadable: bool = False  # none of its repositories could be read
 
 
+@dataclass(frozen=True, slots=True)
+class Gpu:
+    id: str
+    index: str  # as the vendor's tool counts; "0:1" is a MIG instance
+    vendor: str
+    name: str
+    holder: str = ""  # who else is using it
+    fault: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Inventory:
+    gpus: tuple[Gpu, ...]
+    problem: str = ""
+
+
+# A backend, and one of its hosts. The host is empty where the backend does its own placing.
+Place = tuple[str, str]
+
+
 class Presence(StrEnum):
     PRESENT = "present"
     GONE = "gone"
@@ -84,6 +105,9 @@ class Allocation:
     job_timeout: float
     host: str = ""  # on backends where the planner chooses one
     gpus: int = 0
+    leases: tuple[str, ...] = ()  # the ids of its GPUs on that host
+    whole_host: bool = False
+    avoid: tuple[str, ...] = ()  # nodes that the backend must not choose
     state: AllocationState = AllocationState.REQUESTED
     reason: str = ""
     submitted: bool = False  # the backend may have heard of it
@@ -98,8 +122,13 @@ class Allocation:
     finished: bool = False  # its agent will serve nothing more
     failed: bool = False
     attempts: int = 0  # actions on it that failed in a row
+    problem: str = ""  # why the last of them failed
     retry_at: float = 0.0
     ended_at: float | None = None
+
+    @property
+    def place(self) -> Place:
+        return self.backend, self.host
 
 
 class RunnerState(StrEnum):
@@ -126,9 +155,11 @@ class Runner:
     busy_at: float | None = None
     run_id: int | None = None  # according to the agent
     job_id: int | None = None  # according to GitHub
+    job_ended_at: float | None = None
     stop_sent: bool = False
     exited: bool = False  # it has no process, and never will again
     attempts: int = 0
+    problem: str = ""
     retry_at: float = 0.0
     ended_at: float | None = None
 
@@ -137,13 +168,14 @@ class Fault(StrEnum):
     UNAVAILABLE = "unavailable"  # full or out of reach for now
     REFUSED = "refused"  # misconfigured: someone has to act
     BROKEN = "broken"  # hardware was granted, but no working runner came of it
+    UNFIT = "unfit"  # a node that only another allocation can test again
 
 
 @dataclass(frozen=True, slots=True)
 class Trouble:
-    """Why a pool or a scope is held back, and until when."""
+    """Why a pool, a scope or some hardware is held back, and until when."""
 
-    name: str  # see pool_key and scope_key
+    name: str  # one of the keys below
     fault: Fault
     reason: str
     failures: int
@@ -152,8 +184,25 @@ class Trouble:
     settings: str = ""  # a digest of the config that failed; a new config gets a new chance
 
 
-def pool_key(pool: str) -> str:
-    return f"pool {pool}"
+def pool_key(pool: str, host: str) -> str:
+    return f"pool {pool} on {host}" if host else f"pool {pool}"
+
+
+def host_key(host: str) -> str:
+    return f"host {host}"
+
+
+def gpu_key(host: str, gpu: str) -> str:
+    return f"GPU {gpu} of {host}"
+
+
+def node_key(backend: str, node: str) -> str:
+    return f"node {node} of {backend}"
+
+
+def quarantined_nodes(troubles: Mapping[str, Trouble], backend: str) -> list[tuple[str, Trouble]]:
+    nodes = ((name.split()[1], trouble) for name, trouble in troubles.items())
+    return [(node, trouble) for node, trouble in nodes if trouble.name == node_key(backend, node)]
 
 
 def scope_key(scope: str) -> str:
@@ -166,6 +215,8 @@ class Request:
 
     pool: str
     host: str = ""
+    leases: tuple[str, ...] = ()
+    avoid: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -191,9 +242,10 @@ class Deregister:
 
 @dataclass(frozen=True, slots=True)
 class Stop:
-    """Ask the agent to stop a runner, unless it has seen a job."""
+    """Ask the agent to stop a runner, unless it has seen a job that is not over."""
 
     runner: str
+    job_over: bool = False
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,4 +1,5 @@
 import os
+import socket
 import tempfile
 from pathlib import Path
 
@@ -20,13 +21,21 @@ def own_environment(monkeypatch):
 
 
 @pytest.fixture
-def github_port():
-    return 0
+def github_address(request):
+    """config.sh drops the port from its URL. An address of its own gives each test port 80."""
+    if not hasattr(request, "param"):
+        return "127.0.0.1", 0
+    address = (f"127.80.{os.getpid() % 250}.{os.getpid() // 250 % 250 + 1}", 80)
+    try:
+        socket.create_server(address).close()
+    except OSError:
+        parts.unavailable("config.sh needs port 80; `make test` frees it in a namespace")
+    return address
 
 
 @pytest.fixture
-async def github(github_port):
-    async with serving(REPOSITORIES, github_port) as stand_in:
+async def github(github_address):
+    async with serving(REPOSITORIES, github_address) as stand_in:
         stand_in.release_runner(simulated.archive())
         yield stand_in
 

@@ -129,14 +129,18 @@ class Runnerd:
     def calls(self, method, suffix=""):
         return [c for c in self.github.calls if c.method == method and c.path.endswith(suffix)]
 
-    async def until(self, condition, timeout=90):
+    async def until(self, condition, timeout=60):
         """Conditions may block on the daemon, which may be waiting for the stand-in."""
         deadline = time.monotonic() + timeout
         while not (result := await asyncio.to_thread(condition)):
             assert self.process is None or self.process.returncode is None, self.log
-            assert time.monotonic() < deadline, f"gave up waiting:\n{self.log}\n{self.status()}"
+            assert time.monotonic() < deadline, self._story()
             await asyncio.sleep(0.03)
         return result
+
+    def _story(self):
+        logs = "".join(job.log for job in self.world.jobs.values())
+        return f"gave up waiting:\n{self.log}\n{self.status()}\n{logs}"
 
     async def polls(self, count):
         """Wait until GitHub was polled so many more times, each of which wakes a pass."""
@@ -172,10 +176,15 @@ class Runnerd:
         recorded = Mailbox(str(self.work_dir / allocation["name"])).recorded_processes()
         return min(recorded, key=lambda identity: int(identity.started)).pid
 
+    def kill_allocations(self):
+        pids = sorted(set(self.processes()) - {os.getpid()})
+        for signum in (signal.SIGSTOP, signal.SIGKILL):  # so that none sees another die
+            for pid in pids:
+                processes.send(pid, signum)
+
     async def close(self):
         if self.process and self.process.returncode is None:
             await self.stop()
         if (self.state_dir / "installation").exists():
-            for pid in set(self.processes()) - {os.getpid()}:
-                processes.send(pid, signal.SIGKILL)
+            self.kill_allocations()
         assert "Traceback" not in self.log, self.log

@@ -15,11 +15,11 @@ import tempfile
 from typing import Dict
 
 PACKAGE = "runnerd_agent"
+# Called as: main.py MODULE ARGUMENT...
 _MAIN = """\
 import os, sys
 sys.path.insert(0, os.path.dirname(os.path.abspath(__file__)))
-from runnerd_agent.supervisor import main
-main(sys.argv[1])
+__import__("runnerd_agent." + sys.argv[1], fromlist=["main"]).main(*sys.argv[2:])
 """
 
 

@@ -2,49 +2,75 @@
 
 import contextlib
 import fcntl
-import hashlib
+import glob
 import os
+import threading
 import time
-import urllib.request
-from typing import Dict, Iterator, List, Optional
+from typing import Dict, Iterable, Iterator, List, Optional
 
-from . import commands, files
+from . import commands, docker, files
+
+_ABANDONED = 86400
+_locks: Dict[str, threading.Lock] = {}
 
 
 def pull_image(
-    cache: str, engine: str, url: str, args: List[str], max_age: Optional[float], timeout: float
+    cache: str, engine: str, url: str, args: List[str], max_age: float, timeout: float
 ) -> str:
-    """The SIF file for a URL. A newer pull never replaces a file that may be in use."""
-    key = hashlib.sha256("\0".join([url, *args]).encode()).hexdigest()[:32]
-    pointer = os.path.join(cache, "url-" + key)
+    """What to give the engine in place of a URL. A `max_age` of 0 never pulls again."""
+    key = _sha256([" ".join([url, *args]).encode()])[:32]
+    if engine in docker.ENGINES:
+        name = url[len("docker://") :] if url.startswith("docker://") else url
+        marker = os.path.join(cache, "{}-{}-{}".format(engine, os.uname().nodename, key))
+        with _locked(marker):
+            known = commands.run([engine, "image", "inspect", name], 60).code == 0
+            if not known or _is_stale(marker, max_age):
+                _pull([engine, "pull", "--quiet", *args, name], url, timeout, {}, known)
+                files.publish(marker, name)
+        return name
+    return _pull_sif(os.path.join(cache, "url-" + key), [engine, *args], url, max_age, timeout)
+
+
+def _pull_sif(pointer: str, engine: List[str], url: str, max_age: float, timeout: float) -> str:
+    """A newer pull never replaces a file that may be in use."""
+    cache = os.path.dirname(pointer)
     with _locked(pointer):
-        known = _pulled(cache, pointer)
-        if known and (max_age is None or time.time() - os.stat(pointer).st_mtime < max_age):
-            return known
+        path = _pointed_at(pointer)
+        if path and not _is_stale(pointer, max_age):
+            return path
         with _staging(pointer) as staging:
             partial = os.path.join(staging, "image.sif")
             # The engine's own cache would keep a second copy in a home with a small quota.
-            result = commands.run(
-                [engine, "--quiet", "pull", "--disable-cache", *args, partial, url],
-                timeout,
-                env=_temp_settings(staging),
-            )
-            if result.code != 0 and known:
-                os.utime(pointer)  # a registry's bad day must not stop jobs
-                return known
-            if result.code != 0:
-                raise OSError("cannot pull {}: {}".format(url, result.stderr.strip()[-500:]))
-            path = os.path.join(cache, "image-{}.sif".format(_sha256(partial)))
-            if not os.path.exists(path):
-                os.rename(partial, path)
+            argv = [engine[0], "--quiet", "pull", "--disable-cache", *engine[1:], partial, url]
+            if _pull(argv, url, timeout, _temp_settings(staging), known=bool(path)):
+                path = os.path.join(cache, "image-{}.sif".format(_checksum(partial)))
+                if not os.path.exists(path):
+                    os.rename(partial, path)
+        assert path
         files.publish(pointer, os.path.basename(path))
         return path
 
 
-def _pulled(cache: str, pointer: str) -> Optional[str]:
+def _pull(argv: List[str], url: str, timeout: float, env: Dict[str, str], known: bool) -> bool:
+    """With a copy at hand, a registry's bad day stops no job."""
+    result = commands.run(argv, timeout, env=env)
+    if result.code != 0 and not known:
+        raise OSError("cannot pull {}: {}".format(url, commands.last_lines(result.stderr)))
+    return result.code == 0
+
+
+def _is_stale(marker: str, max_age: float) -> bool:
+    try:
+        return bool(max_age) and time.time() - os.stat(marker).st_mtime >= max_age
+    except FileNotFoundError:
+        return True
+
+
+def _pointed_at(pointer: str) -> Optional[str]:
     with contextlib.suppress(FileNotFoundError):
-        path = os.path.join(cache, files.read(pointer, 200))
-        if os.path.isfile(path):
+        name = files.read(pointer, 200)
+        path = os.path.join(os.path.dirname(pointer), name)
+        if name and os.path.exists(path):
             return path
     return None
 
@@ -57,27 +83,26 @@ def _temp_settings(staging: str) -> Dict[str, str]:
 
 def download_runner(cache: str, url: str, sha256: str, token: str, timeout: float) -> str:
     """The directory that holds this release, unpacked."""
-    path = os.path.join(cache, "runner-" + sha256)
-    with _locked(path):
-        if _is_whole(path):
+    pointer = os.path.join(cache, "release-" + sha256)
+    with _locked(pointer):
+        path = _pointed_at(pointer)
+        if path and _is_whole(path):
             return path
-        with _staging(path) as staging:
+        with _staging(pointer) as staging:
             archive = os.path.join(staging, "runner.tar.gz")
             _download(url, token, archive, time.monotonic() + timeout)
-            actual = _sha256(archive)
+            actual = _checksum(archive)
             if actual != sha256:
                 raise OSError("{} has checksum {}, but GitHub lists {}".format(url, actual, sha256))
             unpacked = os.path.join(staging, "runner")
             os.mkdir(unpacked)
             # -m dates the files now: a scratch purge would take them for months old.
-            result = commands.run(
-                ["tar", "-xzmf", archive, "--no-same-owner", "-C", unpacked], timeout
-            )
-            if result.code != 0:
-                raise OSError("cannot unpack {}: {}".format(url, result.stderr.strip()[-500:]))
+            commands.output(["tar", "-xzmf", archive, "--no-same-owner", "-C", unpacked], timeout)
             files.publish(os.path.join(unpacked, ".files"), str(_count_programs(unpacked)))
-            files.remove_tree(path)
+            # A fresh name, as jobs may be running from a copy that a purge has nibbled at.
+            path = os.path.join(cache, "runner-{}-{}".format(sha256[:16], os.urandom(3).hex()))
             os.rename(unpacked, path)
+        files.publish(pointer, os.path.basename(path))
         return path
 
 
@@ -93,6 +118,8 @@ def _is_whole(install: str) -> bool:
 
 
 def _download(url: str, token: str, path: str, deadline: float) -> None:
+    import urllib.request  # it takes 5 MiB, which no agent needs
+
     request = urllib.request.Request(url, headers={"User-Agent": "runnerd"})
     if token:
         request.add_unredirected_header("Authorization", "Bearer " + token)
@@ -108,17 +135,23 @@ def _download(url: str, token: str, path: str, deadline: float) -> None:
         ) from None
 
 
-def _sha256(path: str) -> str:
+def _sha256(blocks: Iterable[bytes]) -> str:
+    import hashlib  # it loads OpenSSL, which few agents need
+
     digest = hashlib.sha256()
-    with open(path, "rb") as file:
-        for block in iter(lambda: file.read(1 << 20), b""):
-            digest.update(block)
+    for block in blocks:
+        digest.update(block)
     return digest.hexdigest()
+
+
+def _checksum(path: str) -> str:
+    with open(path, "rb") as file:
+        return _sha256(iter(lambda: file.read(1 << 20), b""))
 
 
 @contextlib.contextmanager
 def _locked(path: str) -> Iterator[None]:
-    with open(path + ".lock", "a") as file:
+    with _locks.setdefault(path, threading.Lock()), open(path + ".lock", "a") as file:
         # Some Lustre mounts have no locks. Renames keep that safe, at the cost of a second fetch.
         with contextlib.suppress(OSError):
             fcntl.flock(file, fcntl.LOCK_EX)
@@ -127,8 +160,10 @@ def _locked(path: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _staging(path: str) -> Iterator[str]:
-    staging = "{}.{}.partial".format(path, os.uname().nodename)
-    files.remove_tree(staging)  # of a fetch that was cut off
+    for old in glob.glob(glob.escape(path) + ".*.partial"):  # of fetches that were cut off
+        if _is_stale(old, _ABANDONED):
+            files.remove_tree(old)
+    staging = "{}.{}.partial".format(path, os.urandom(4).hex())
     os.mkdir(staging)
     try:
         yield staging

@@ -8,6 +8,8 @@ from typing import Dict, List, NamedTuple, Optional, Set
 from . import processes
 
 _running: Set[int] = set()
+# A process that waits on a hung driver cannot be killed. More of them must not pile up.
+_stuck: Dict[str, "subprocess.Popen[bytes]"] = {}
 
 
 class Result(NamedTuple):
@@ -20,6 +22,8 @@ def run(
     argv: List[str], timeout: float, stdin: str = "", env: Optional[Dict[str, str]] = None
 ) -> Result:
     """`env` adds to our own environment."""
+    if argv[0] in _stuck and _stuck[argv[0]].poll() is None:
+        return Result(None, "", "{} hangs, and cannot be killed".format(argv[0]))
     try:
         child = subprocess.Popen(
             argv,
@@ -38,13 +42,35 @@ def run(
         stdout, stderr = child.communicate(stdin.encode(), timeout)
     except subprocess.TimeoutExpired:
         processes.send(-child.pid, signal.SIGKILL)
-        child.wait()
+        try:
+            child.wait(2)
+        except subprocess.TimeoutExpired:
+            _stuck[argv[0]] = child
         return Result(None, "", "{} did not finish within {:g} s".format(argv[0], timeout))
     finally:
         _running.discard(child.pid)
     return Result(
         child.returncode, stdout.decode(errors="replace"), stderr.decode(errors="replace")
     )
+
+
+def output(argv: List[str], timeout: float, env: Optional[Dict[str, str]] = None) -> str:
+    """Raises OSError, in the command's own words, unless it succeeds."""
+    result = run(argv, timeout, env=env)
+    if result.code != 0:
+        raise OSError(complaint(argv, result))
+    return result.stdout
+
+
+def complaint(argv: List[str], result: Result) -> str:
+    words = last_lines(result.stderr.strip() or result.stdout)
+    if result.code in (None, 126, 127):
+        return words
+    return "{} exited with code {}: {}".format(os.path.basename(argv[0]), result.code, words)
+
+
+def last_lines(text: str) -> str:
+    return "; ".join([line.strip() for line in text.splitlines() if line.strip()][-3:])[-500:]
 
 
 def not_found(program: str) -> str:

@@ -1,5 +1,6 @@
 """Agents on a plain host: starting them so that they outlive the relay, and ending them."""
 
+import contextlib
 import functools
 import os
 import pwd
@@ -8,7 +9,7 @@ import subprocess
 import time
 from typing import List
 
-from . import commands, processes
+from . import cleanup, commands, processes
 from .mailbox import LOG, Mailbox
 
 _SCOPE = ["systemd-run", "--user", "--scope", "--quiet", "--collect"]
@@ -57,13 +58,28 @@ def living(mailbox: Mailbox) -> List[int]:
     return list({identity.pid for identity in recorded if processes.is_alive(identity)})
 
 
+def is_present(mailbox: Mailbox) -> bool:
+    """Login nodes share a name and a home. What runs on another one, we cannot see."""
+    with contextlib.suppress(FileNotFoundError):
+        if any(known.node != os.uname().nodename for known in mailbox.recorded_processes()):
+            return True
+    return bool(living(mailbox))
+
+
 def end(mailbox: Mailbox) -> None:
     for pid in living(mailbox):
         processes.send(pid, signal.SIGTERM)
     deadline = time.monotonic() + _GRACE
     while living(mailbox) and time.monotonic() < deadline:
         time.sleep(0.02)
-    allocation = os.path.basename(mailbox.path)
-    survivors = processes.kill_all(lambda: living(mailbox) + processes.tagged(allocation))
-    if survivors:
-        raise OSError("processes {} cannot be killed".format(sorted(set(survivors))))
+
+    def remaining() -> List[int]:
+        return living(mailbox) + processes.tagged(os.path.basename(mailbox.path))
+
+    # Whatever its agent did not get to, or could not do.
+    problems = cleanup.end_processes(remaining, mailbox)
+    with contextlib.suppress(FileNotFoundError):
+        for setting in mailbox.unfinished_settings():
+            problems += cleanup.after_runner(setting, mailbox, remaining).leftovers
+    if problems:
+        raise OSError("; ".join(sorted(set(problems))))

@@ -3,17 +3,31 @@
 import contextlib
 import os
 import shlex
+import shutil
 import subprocess
-from typing import Dict
+from typing import Dict, List, Tuple
 
-from . import containers, files, guard, messages, processes, root
+from . import (
+    apptainer,
+    cache,
+    commands,
+    docker,
+    files,
+    guard,
+    lease,
+    messages,
+    network,
+    processes,
+    root,
+    shims,
+)
+
+# Where a container sees the runner's directories. Their own paths could give away the home.
+_MOUNT = "/runnerd"
 
 # What Slurm says about the hardware that it granted.
-_FORWARDED = (
-    "CUDA_VISIBLE_DEVICES",
-    "ROCR_VISIBLE_DEVICES",
-    "HIP_VISIBLE_DEVICES",
-    "GPU_DEVICE_ORDINAL",
+_FROM_SLURM = (
+    *lease.BY_INDEX,
     "ZE_AFFINITY_MASK",
     "SLURM_JOB_ID",
     "SLURM_STEP_ID",
@@ -25,70 +39,157 @@ _FORWARDED = (
     "SLURM_CPUS_PER_TASK",
     "SLURMD_NODENAME",
 )
-_FORWARDED_WITHOUT_CONTAINER = ("PATH", "LD_LIBRARY_PATH", "USER", "LOGNAME", "SLURM_CONF")
+_FOR_JOBS = ("PATH", "LD_LIBRARY_PATH", "USER", "LOGNAME", "SLURM_CONF")
+_FOR_ENGINES = (
+    *("PATH", "LD_LIBRARY_PATH", "HOME", "USER", "XDG_RUNTIME_DIR", "DBUS_SESSION_BUS_ADDRESS"),
+    *("DOCKER_HOST", "CONTAINERS_CONF", "CONTAINERS_STORAGE_CONF", "CONTAINERS_REGISTRIES_CONF"),
+)
 
 
-def lay_out(directory: str) -> None:
-    os.mkdir(directory, 0o700)
+def check(spec: messages.Spec, cache_dir: str) -> None:
+    """Fail before a credential is minted for a runner that cannot work."""
+    container = spec.container
+    engine = container.engine or spec.job_containers.engine
+    if engine and not shutil.which(engine):
+        raise OSError(commands.not_found(engine))
+    if engine in docker.ENGINES:
+        commands.output([engine, "ps", "--quiet", "--latest"], 60)
+    for image in filter(None, [container.image, *spec.job_containers.images.values()]):
+        if engine in docker.ENGINES:  # a Slurm node has a store of its own
+            args = container.pull_args or spec.job_containers.pull_args
+            cache.pull_image(cache_dir, engine, image, args, 0, spec.ready_timeout)
+        elif not os.path.exists(image):
+            raise OSError("the image {} is missing on this node".format(image))
+    if spec.ca_file and not os.access(spec.ca_file, os.R_OK):
+        raise OSError("ca_file {} cannot be read on this node".format(spec.ca_file))
+
+
+def setting(
+    spec: messages.Spec, runner: str, scratch: str, leased: List[messages.Gpu], cache_dir: str
+) -> messages.Setting:
+    hardware = dict(_inherited(*_FROM_SLURM), **lease.environment(spec, leased))
+    directory = os.path.join(scratch, runner)
+    host_env = _inherited(*_FOR_ENGINES)
+    return messages.Setting(spec, runner, directory, leased, cache_dir, host_env, hardware)
+
+
+def lay_out(setting: messages.Setting) -> None:
+    os.mkdir(setting.directory, 0o700)
     for name in ("root", "home", "tmp", "control", "engine"):
-        os.mkdir(os.path.join(directory, name))
+        os.mkdir(os.path.join(setting.directory, name))
+    network.write_bundle(setting)
 
 
-def start(spec: messages.Spec, order: messages.Start, directory: str) -> "subprocess.Popen[bytes]":
-    if not os.path.isfile(os.path.join(order.install, "bin", "Runner.Listener")):
-        raise OSError("there is no runner in {} on this node".format(order.install))
-    if spec.engine:
-        inside, install_inside = containers.MOUNT, containers.MOUNT + "/install"
-        prefix = containers.command(spec, directory, order.install)
-        env = containers.environment(directory)
-    else:
-        inside, install_inside, prefix = directory, order.install, []
-        env = _inherited(*_FORWARDED_WITHOUT_CONTAINER)
-        env.update(HOME=directory + "/home", TMPDIR=directory + "/tmp")
-    env[processes.TAG] = spec.allocation
+def start(
+    setting: messages.Setting, setting_path: str, order: messages.Start
+) -> "subprocess.Popen[bytes]":
+    spec, directory = setting.spec, setting.directory
+    inside = _MOUNT if spec.container.engine else directory
+    if not spec.container.entrypoint:
+        if not os.path.isfile(os.path.join(order.install, "bin", "Runner.Listener")):
+            raise OSError("there is no runner in {} on this node".format(order.install))
+        seen_at = _MOUNT + "/install" if spec.container.engine else order.install
+        root.build(directory + "/root", order.install, seen_at)
+        if not order.config_args:
+            root.unpack_jit_config(directory + "/root", order.credential)
+    env = _runner_environment(setting, inside)
+    env.update(order.variables, **shims.install(setting, setting_path))
+    files.create(directory + "/control/start.sh", _script(spec, order, inside, env).encode())
+    if spec.container.entrypoint:
+        _open_to_any_user(directory + "/control")
 
-    root.build(os.path.join(directory, "root"), order.install, install_inside)
-    if not order.config_args:
-        root.unpack_jit_config(os.path.join(directory, "root"), order.credential)
-    files.create(directory + "/control/start.sh", _script(spec, order, inside).encode())
-
+    argv, process_env = _bash(setting, order.install)
     child = subprocess.Popen(
-        [*prefix, "bash", inside + "/control/start.sh"],
+        [*argv, inside + "/control/start.sh"],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         bufsize=0,
         cwd=directory + "/home",
-        env=env,
+        env=dict(process_env, **{processes.TAG: spec.allocation}),
         start_new_session=True,
     )
     assert child.stdin
     with child.stdin, contextlib.suppress(BrokenPipeError):
-        if order.config_args:
+        if order.config_args or order.token_variable:
             child.stdin.write(order.credential.encode() + b"\n")
     return child
+
+
+def _bash(setting: messages.Setting, install: str) -> Tuple[List[str], Dict[str, str]]:
+    """How to start bash in the pool's container, or without one."""
+    container, directory = setting.spec.container, setting.directory
+    if not container.engine:
+        private = {"HOME": directory + "/home", "TMPDIR": directory + "/tmp"}
+        return ["bash"], dict(_inherited(*_FOR_JOBS), **private)
+
+    def bind(name: str) -> str:
+        return "{0}/{1}:{2}/{1}".format(directory, name, _MOUNT)
+
+    binds = [bind("root"), bind("control")]
+    # Not all of it: a runner_dir that was once configured holds that runner's key.
+    for name in ("bin", "externals") if install else ():
+        source = os.path.realpath(os.path.join(install, name))
+        if os.path.isdir(source):
+            binds.append("{}:{}/install/{}:ro".format(source, _MOUNT, name))
+    if container.engine not in docker.ENGINES:
+        options = ["--home", bind("home"), "--pwd", _MOUNT + "/root"]
+        options += ["--bind=" + item for item in binds]
+        argv = apptainer.command(container, setting, container.image, options)
+        return [*argv, "bash"], apptainer.environment(setting)
+    options = ["--volume=" + item for item in binds]
+    if not container.entrypoint:
+        options += ["--volume=" + bind("home"), "--env=HOME={}/home".format(_MOUNT)]
+    return docker.command(setting, options), setting.host_env
+
+
+def _open_to_any_user(control: str) -> None:
+    """The image chooses its user. On the node, the directory above keeps others out."""
+    os.chmod(control, 0o777)
+    for name in os.listdir(control):
+        os.chmod(os.path.join(control, name), 0o666)
 
 
 def _inherited(*names: str) -> Dict[str, str]:
     return {name: os.environ[name] for name in names if name in os.environ}
 
 
-def _script(spec: messages.Spec, order: messages.Start, inside: str) -> str:
-    """Variables go in a script because the engines shell-evaluate the ones that they pass on."""
+def _runner_environment(setting: messages.Setting, inside: str) -> Dict[str, str]:
+    spec = setting.spec
     env = {"LANG": "C.UTF-8", "DOTNET_SYSTEM_GLOBALIZATION_INVARIANT": "1"}  # needs no libicu
+    env.update(network.environment(setting, inside + "/control/ca.pem"))
     env.update(spec.env)
-    env.update(_inherited(*_FORWARDED))
+    env.update(setting.hardware)
+    if spec.container.engine in docker.ENGINES:  # it has only its own GPUs, numbered from 0
+        env = {name: value for name, value in env.items() if name not in lease.BY_INDEX}
     env[processes.TAG] = spec.allocation
     env["ACTIONS_RUNNER_HOOK_JOB_STARTED"] = "{}/control/{}".format(inside, guard.HOOK)
+    return env
 
-    lines = ["set -e", "umask 022", "cd " + shlex.quote(inside + "/root")]
+
+def _script(spec: messages.Spec, order: messages.Start, inside: str, env: Dict[str, str]) -> str:
+    """Variables go in a script, as engines shell-evaluate or store the ones that they pass on."""
+    lines = ["set -e", "umask 022"]
     lines += ["export " + shlex.quote("{}={}".format(*item)) for item in sorted(env.items())]
+    if spec.container.entrypoint:
+        lines.append("IFS= read -r {0}; export {0}".format(order.token_variable))
+        lines.append("exec {} </dev/null".format(_quoted(_entry_point(spec.container))))
+        return "\n".join(lines) + "\n"
+    lines.append("cd " + shlex.quote(inside + "/root"))
     if order.config_args:
-        arguments = " ".join(shlex.quote(argument) for argument in order.config_args)
         lines.append("IFS= read -r token")
-        lines.append(
-            "ACTIONS_RUNNER_INPUT_TOKEN=$token RUNNER_ALLOW_RUNASROOT=1 ./config.sh " + arguments
-        )
+        variables = "ACTIONS_RUNNER_INPUT_TOKEN=$token RUNNER_ALLOW_RUNASROOT=1"
+        lines.append("{} ./config.sh {}".format(variables, _quoted(order.config_args)))
     # Not run.sh, which hides failures, retries for ever and forwards no signals.
     lines.append("exec bin/Runner.Listener run </dev/null")
     return "\n".join(lines) + "\n"
+
+
+def _entry_point(container: messages.Container) -> List[str]:
+    if container.engine in docker.ENGINES:
+        return docker.image_command(container.engine, container.image)
+    return [apptainer.RUNSCRIPT]
+
+
+def _quoted(argv: List[str]) -> str:
+    return " ".join(map(shlex.quote, argv))

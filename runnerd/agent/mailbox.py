@@ -70,6 +70,18 @@ class Mailbox:
         if identity:
             files.publish(self._file("process-" + os.urandom(4).hex()), json.dumps(identity))
 
+    def setting_path(self, runner: str) -> str:
+        """The file stays until all has been cleaned up after that runner."""
+        return self._file("setting-" + runner)
+
+    def hook_marker(self, runner: str) -> str:
+        """The file exists while the after hook is owed."""
+        return self._file("hooked-" + runner)
+
+    def unfinished_settings(self) -> List[messages.Setting]:
+        names = self._names("setting-")
+        return [messages.decode_as(messages.Setting, self._read(name)) for name in names]
+
     # The agent's side
 
     def claim(self) -> bool:
@@ -81,10 +93,7 @@ class Mailbox:
         return True
 
     def spec(self) -> messages.Spec:
-        spec = messages.decode(self._read("spec"))
-        if not isinstance(spec, messages.Spec):
-            raise ValueError("the mailbox has no spec")
-        return spec
+        return messages.decode_as(messages.Spec, self._read("spec"))
 
     def take_orders(self) -> Iterator[messages.Message]:
         for name in self._names("order-"):

@@ -5,7 +5,9 @@ know, and a field added to a format needs a default.
 """
 
 import json
-from typing import Any, Dict, List, NamedTuple, Optional, Union
+from typing import Any, Dict, List, NamedTuple, Optional, Type, TypeVar, Union
+
+M = TypeVar("M")
 
 FORMAT = 1
 MAX_MESSAGE = 256 * 1024
@@ -15,6 +17,40 @@ MARKER = b"@runnerd "
 
 READY, OCCUPIED, EXITED = "ready", "occupied", "exited"
 STARTING, IDLE, BUSY, ENDED = "starting", "idle", "busy", "ended"
+
+
+# What a failed probe blames.
+GPUS_TAKEN, GPUS_UNFIT, HOST_UNFIT = "gpus taken", "gpus unfit", "host unfit"
+
+
+class Gpu(NamedTuple):
+    id: str  # NVIDIA's UUID, or AMD's PCI address
+    number: str  # as the vendor's tool counts; "0:1" is a MIG instance
+    vendor: str  # "nvidia" or "amd"
+    name: str
+    selector: str  # its value in the vendor's variable
+    device: str = ""  # AMD's render node
+    holder: str = ""  # who is using it
+    fault: str = ""
+
+
+class Inventory(NamedTuple):
+    gpus: List[Gpu]
+    problem: str = ""
+
+
+class Container(NamedTuple):
+    """Either the runner's own, or those of its job."""
+
+    engine: str  # empty for none
+    gpu: str  # "nv", "rocm", "none" or "auto"
+    args: List[str]
+    image: str = ""
+    entrypoint: bool = False  # the image starts a runner of its own
+    images: Dict[str, str] = {}  # what stands in for an image that a workflow names
+    pull_args: List[str] = []
+    pull_interval: float = 0
+    writable: bool = False
 
 
 class Spec(NamedTuple):
@@ -27,10 +63,30 @@ class Spec(NamedTuple):
     job_timeout: float
     start_window: float
     env: Dict[str, str]
-    engine: str  # empty for no container
-    image: str
-    gpu: str
-    engine_args: List[str]
+    container: Container
+    job_containers: Container
+    ca_file: str = ""
+    gpus: int = 0  # how many the job must have
+    lease: List[str] = []  # their ids, unless Slurm chooses them
+    hide_gpus: bool = False  # from a job that leased none
+    probe_timeout: float = 30
+    idle_gpu_mib: int = 512
+    before: str = ""
+    after: str = ""
+    hook_timeout: float = 300
+    keep_failed_workspace: float = 0
+
+
+class Setting(NamedTuple):
+    """One runner's surroundings: all that is needed to serve its job and to clean up after it."""
+
+    spec: Spec
+    runner: str
+    directory: str
+    gpus: List[Gpu]
+    cache: str
+    host_env: Dict[str, str]  # what an engine needs, and a job's clean environment lacks
+    hardware: Dict[str, str]  # the variables that name the job's GPUs and its Slurm job
 
 
 class Start(NamedTuple):
@@ -41,10 +97,14 @@ class Start(NamedTuple):
     repositories: List[str]
     refused_events: List[str]
     allow_forks: bool
+    # For an image that starts its own runner:
+    token_variable: str = ""
+    variables: Dict[str, str] = {}
 
 
 class Stop(NamedTuple):
     runner: str
+    job_over: bool = False  # GitHub says that its job has ended, so having seen one is no excuse
 
 
 class Report(NamedTuple):
@@ -61,14 +121,22 @@ class Report(NamedTuple):
     took_job: bool = False
     repository: str = ""
     run_id: int = 0
+    blame: str = ""
+    blamed_gpus: List[str] = []
 
 
-Message = Union[Spec, Start, Stop, Report]
-_KINDS: Dict[str, Any] = {"Spec": Spec, "Start": Start, "Stop": Stop, "Report": Report}
+Message = Union[Spec, Setting, Start, Stop, Report, Inventory]
+_KINDS = {kind.__name__: kind for kind in (Spec, Setting, Start, Stop, Report, Inventory)}
 
 
 def encode(message: Message) -> str:
-    return json.dumps(dict(message._asdict(), format=FORMAT, kind=type(message).__name__))
+    return json.dumps(dict(_plain(message), format=FORMAT, kind=type(message).__name__))
+
+
+def _plain(value: Any) -> Any:
+    if hasattr(value, "_asdict"):
+        return {name: _plain(item) for name, item in value._asdict().items()}
+    return [_plain(item) for item in value] if isinstance(value, list) else value
 
 
 def decode(text: str) -> Message:
@@ -79,17 +147,32 @@ def decode(text: str) -> Message:
     kind = _KINDS.get(str(fields.get("kind")))
     if kind is None:
         raise ValueError("unknown kind of message")
-    known = {}
-    for name, annotation in kind.__annotations__.items():
-        if name in fields:
-            expected = getattr(annotation, "__origin__", annotation)
-            if not isinstance(fields[name], (int, float) if expected is float else expected):
-                raise ValueError("{} has the wrong type".format(name))
-            known[name] = fields[name]
-        elif name not in kind._field_defaults:
-            raise ValueError("{} is missing".format(name))
-    message: Message = kind(**known)
+    message: Message = _typed(kind, fields, kind.__name__)
     return message
+
+
+def decode_as(kind: Type[M], text: str) -> M:
+    message = decode(text)
+    if not isinstance(message, kind):
+        raise ValueError("the message is no " + kind.__name__)
+    return message
+
+
+def _typed(kind: Any, value: Any, name: str) -> Any:
+    is_record = hasattr(kind, "_fields")
+    expected = dict if is_record else getattr(kind, "__origin__", kind)
+    fits = isinstance(value, (int, float) if expected is float else expected)
+    if not fits:
+        raise ValueError("{} has the wrong type".format(name))
+    if is_record:
+        missing = set(kind._fields) - set(value) - set(kind._field_defaults)
+        if missing:
+            raise ValueError("{} is missing".format(min(missing)))
+        known = [field for field in kind._fields if field in value]
+        return kind(**{f: _typed(kind.__annotations__[f], value[f], f) for f in known})
+    if isinstance(value, list):
+        return [_typed(kind.__args__[0], item, name) for item in value]
+    return value
 
 
 def frame(fields: Dict[str, Any]) -> bytes:

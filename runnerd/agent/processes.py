@@ -10,6 +10,8 @@ from typing import Callable, Dict, List, NamedTuple, Optional
 # Marks a runner's processes, so that they can be found even if their agent was killed.
 TAG = "RUNNERD_ALLOCATION"
 _PR_SET_CHILD_SUBREAPER = 36
+# One job starts them, all of the user's containers share them, and Podman ends them itself.
+_PODMAN_HELPERS = (b"slirp4netns", b"pasta", b"pasta.avx2", b"aardvark-dns")
 
 
 class Identity(NamedTuple):
@@ -18,6 +20,7 @@ class Identity(NamedTuple):
     pid: int
     started: str
     boot: str
+    node: str
 
 
 def _stat(pid: int) -> Optional[List[bytes]]:
@@ -41,11 +44,12 @@ def identify(pid: int) -> Optional[Identity]:
     if fields is None:
         return None
     with open("/proc/sys/kernel/random/boot_id") as file:
-        return Identity(pid, fields[19].decode(), file.read().strip())
+        return Identity(pid, fields[19].decode(), file.read().strip(), os.uname().nodename)
 
 
 def is_alive(identity: Identity) -> bool:
-    return identify(identity.pid) == identity
+    found = identify(identity.pid)
+    return found is not None and (found.started, found.boot) == (identity.started, identity.boot)
 
 
 def adopt_orphans() -> None:
@@ -74,7 +78,13 @@ def descendants() -> List[int]:
     found = children.pop(os.getpid(), [])
     for pid in found:
         found.extend(children.pop(pid, []))
-    return found
+    return [pid for pid in found if not _is_shared(pid)]
+
+
+def _is_shared(pid: int) -> bool:
+    with contextlib.suppress(OSError), open("/proc/{}/comm".format(pid), "rb") as file:
+        return file.read().strip() in _PODMAN_HELPERS
+    return False
 
 
 def tagged(allocation: str) -> List[int]:
@@ -84,15 +94,20 @@ def tagged(allocation: str) -> List[int]:
         with contextlib.suppress(OSError):
             if os.stat("/proc/{}".format(pid)).st_uid == os.getuid():
                 with open("/proc/{}/environ".format(pid), "rb") as file:
-                    if entry in file.read().split(b"\0"):
+                    if entry in file.read().split(b"\0") and not _is_shared(pid):
                         found.append(pid)
     return found
 
 
-def send(pid: int, signum: int) -> None:
-    """Signal a process or, for a negative id, a group. It may be gone already."""
-    with contextlib.suppress(ProcessLookupError, PermissionError):
+def send(pid: int, signum: int) -> bool:
+    """Signal a process or, for a negative id, a group. False if that is not permitted."""
+    try:
         os.kill(pid, signum)
+    except ProcessLookupError:
+        pass
+    except PermissionError:
+        return False
+    return True
 
 
 def kill_all(find: Callable[[], List[int]], timeout: float = 10) -> List[int]:
@@ -100,8 +115,9 @@ def kill_all(find: Callable[[], List[int]], timeout: float = 10) -> List[int]:
     deadline = time.monotonic() + timeout
     pids = find()
     while pids and time.monotonic() < deadline:
-        for pid in pids:
-            send(pid, signal.SIGKILL)
+        allowed = [pid for pid in pids if send(pid, signal.SIGKILL)]
         time.sleep(0.02)
         pids = find()
+        if not allowed:
+            break
     return pids

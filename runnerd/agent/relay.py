@@ -10,7 +10,7 @@ import sys
 import threading
 from typing import Any, Callable, Dict, List, Optional
 
-from . import cache, commands, detach, files, messages
+from . import cache, cleanup, commands, detach, files, gpus, messages
 from .doorbell import Doorbell
 from .mailbox import Mailbox, scratch_path
 
@@ -72,6 +72,12 @@ class Relay:
         self._install()
         return cache.download_runner(self._cache, **args)
 
+    def do_inventory(self, timeout: float, idle_mib: int) -> str:
+        return messages.encode(gpus.discover(timeout, idle_mib))
+
+    def do_expire_workspaces(self, scratch_dir: str) -> None:
+        cleanup.expire_workspaces(scratch_dir)
+
     def do_open(self, allocation: str, spec: str) -> None:
         self._install()
         self._mailbox(allocation).create(spec)
@@ -129,7 +135,7 @@ class Relay:
         return child.pid
 
     def do_alive(self, allocations: List[str]) -> List[str]:
-        return [name for name in allocations if detach.living(self._mailbox(name))]
+        return [name for name in allocations if detach.is_present(self._mailbox(name))]
 
     def do_end(self, allocation: str) -> None:
         detach.end(self._mailbox(allocation))

@@ -8,8 +8,9 @@ import signal
 import time
 from typing import Deque, List, Optional
 
-from . import files, launch, messages, processes
+from . import cleanup, files, hooks, launch, messages, processes
 from .guard import Arrival, Guard
+from .mailbox import Mailbox
 
 IDLE_GRACE = 120  # lets a living daemon deregister an idle runner first
 _HANDOVER = 2  # for a job that was assigned just before the runner was deregistered
@@ -20,7 +21,8 @@ _RESULT = re.compile(r"^Job .* completed with result: (\w{1,20})$")
 
 
 class Runner:
-    def __init__(self, spec: messages.Spec, order: messages.Start, directory: str) -> None:
+    def __init__(self, setting: messages.Setting, order: messages.Start, mailbox: Mailbox) -> None:
+        spec = setting.spec
         self.name = order.runner
         self.state = messages.STARTING
         self.reason = ""
@@ -28,18 +30,27 @@ class Runner:
         self.took_job = False
         self.stopping = False  # by the daemon's order
         self.timed_out = False
+        self.hook_failed = False
         self.arrival: Optional[Arrival] = None
         self._spec = spec
-        self._directory = directory
+        self._setting = setting
+        self._mailbox = mailbox
         self._result = ""
         self._pending = b""
         self._tail: Deque[str] = collections.deque(maxlen=3)
         self._terminated = False
-        self.deadline = time.monotonic() + spec.idle_timeout + IDLE_GRACE
 
-        launch.lay_out(directory)
-        self._guard = Guard(os.path.join(directory, "control"), order)
-        self._process = launch.start(spec, order, directory)
+        # What is owed is written down first, for the relay to pay if we are killed.
+        setting_path = mailbox.setting_path(self.name)
+        files.publish(setting_path, messages.encode(setting))
+        launch.lay_out(setting)
+        if spec.after:
+            files.create(mailbox.hook_marker(self.name), b"")
+        if spec.before:
+            hooks.run("before", spec.before, setting, os.path.join(setting.directory, "before.log"))
+        self.deadline = time.monotonic() + spec.idle_timeout + IDLE_GRACE
+        self._guard = Guard(os.path.join(setting.directory, "control"), order)
+        self._process = launch.start(setting, setting_path, order)
         assert self._process.stdout
         self._output = self._process.stdout
         os.set_blocking(self._output.fileno(), False)
@@ -63,11 +74,15 @@ class Runner:
                 if self.arrival.refusal:
                     self.reason = "its job was refused: " + self.arrival.refusal
                     self.deadline = time.monotonic() + _REFUSAL_GRACE
+        if self._result and self._spec.container.entrypoint:  # it would take job after job
+            self.terminate("")
         if time.monotonic() >= self.deadline:
             self._enforce_deadline()
 
-    def stop_unless_busy(self) -> None:
-        if not self.took_job and not self._terminated:
+    def stop(self, job_over: bool) -> None:
+        if job_over:
+            self.terminate("it did not exit after its job")
+        elif not self.took_job and not self._terminated:
             self.stopping = True
             self.deadline = min(self.deadline, time.monotonic() + _HANDOVER)
 
@@ -80,7 +95,7 @@ class Runner:
 
     def _enforce_deadline(self) -> None:
         if self._terminated:
-            processes.kill_all(processes.descendants)
+            processes.send(-self.pid, signal.SIGKILL)
             self._finish(-signal.SIGKILL)
         elif self.stopping:
             self.terminate("stopped")
@@ -129,18 +144,18 @@ class Runner:
 
     def _finish(self, code: int) -> None:
         self._process.returncode = code
-        problems = []
-        if processes.kill_all(processes.descendants):
-            problems.append("some of its processes cannot be killed")
-        processes.reap()
         self._read_output()  # for a last line without an end
         self._output.close()
         self._guard.close()
-        try:
-            files.remove_tree(self._directory)
-        except OSError as error:
-            problems.append("its workspace was left behind: {}".format(error))
-        self.reason = "; ".join([self.reason or self._explain(code), *problems])
+        ran = self.arrival is not None and not self.arrival.refusal
+        failed = ran and (self.timed_out or self._result not in ("succeeded", "canceled"))
+        keep = failed and self._spec.keep_failed_workspace > 0
+        outcome = cleanup.after_runner(self._setting, self._mailbox, processes.descendants, keep)
+        processes.reap()
+        self.hook_failed = bool(outcome.hook_failure)
+        kept = outcome.kept and "its workspace is kept in " + outcome.kept
+        notes = [self.reason or self._explain(code), outcome.hook_failure, *outcome.leftovers, kept]
+        self.reason = "; ".join(filter(None, notes))
         self.state = messages.ENDED
 
     def _explain(self, code: int) -> str:

@@ -9,9 +9,9 @@ import select
 import signal
 import sys
 import time
-from typing import Any, Optional, Set
+from typing import Any, List, Optional, Set
 
-from . import containers, files, messages, processes
+from . import cleanup, launch, lease, messages, processes
 from .doorbell import Doorbell
 from .mailbox import Mailbox, scratch_path
 from .runner import Runner
@@ -26,6 +26,8 @@ class Supervisor:
         self._mailbox = mailbox
         self._spec = mailbox.spec()
         self._scratch = scratch_path(self._spec.scratch_dir, self._spec.allocation)
+        self._cache = os.path.join(os.path.dirname(mailbox.path), "cache")
+        self._gpus: List[messages.Gpu] = []
         self._runner: Optional[Runner] = None
         self._stopped: Set[str] = set()
         self._last_start = time.monotonic() + self._spec.start_window
@@ -50,19 +52,31 @@ class Supervisor:
                 self._send()
                 self._wait()
                 self._step()
+        except lease.Unfit as error:
+            self._exit(str(error), failed=error.blame != messages.GPUS_TAKEN)
+            self._update(blame=error.blame, blamed_gpus=error.ids)
         except Exception as error:
-            self._exit("the agent failed on {}: {}".format(self._report.node, error), failed=True)
-        processes.kill_all(processes.descendants)
+            self._exit("on {}: {}".format(self._report.node, error), failed=True)
         with contextlib.suppress(OSError):  # the daemon tries again, and reports it
-            files.remove_tree(self._scratch)
+            self._clean_up()
         self._send()
 
     def _prepare(self) -> None:
-        if self._spec.engine:
-            containers.check(self._spec)
+        self._gpus = lease.probe(self._spec)
+        launch.check(self._spec, self._cache)
+        # Only now, as that check may have started a process that all Podman's containers share.
+        processes.adopt_orphans()
         os.makedirs(self._spec.scratch_dir, 0o700, exist_ok=True)
         os.mkdir(self._scratch, 0o700)
         self._become_ready()
+
+    def _clean_up(self) -> None:
+        """After a runner that could not start, or an error of our own."""
+        if self._report.failed:
+            for setting in self._mailbox.unfinished_settings():
+                cleanup.after_runner(setting, self._mailbox, processes.descendants)
+        os.rmdir(self._scratch)
+        cleanup.expire_workspaces(self._spec.scratch_dir)
 
     def _on_signal(self, *_: Any) -> None:
         self._signalled = True
@@ -103,22 +117,24 @@ class Supervisor:
                 return
         for order in orders:
             if isinstance(order, messages.Stop):
-                self._stop(order.runner)
+                self._stop(order)
             elif isinstance(order, messages.Start):
                 self._start(order)
 
     def _start(self, order: messages.Start) -> None:
         if self._runner or order.runner in self._stopped:
             return
-        self._runner = Runner(self._spec, order, os.path.join(self._scratch, order.runner))
+        setting = launch.setting(self._spec, order.runner, self._scratch, self._gpus, self._cache)
+        self._runner = Runner(setting, order, self._mailbox)
         with contextlib.suppress(OSError):
             self._mailbox.record_process(self._runner.pid)
         self._follow(self._runner)
 
-    def _stop(self, name: str) -> None:
+    def _stop(self, order: messages.Stop) -> None:
+        name = order.runner
         self._stopped.add(name)  # its start may still be on the way
         if self._runner and self._runner.name == name:
-            self._runner.stop_unless_busy()
+            self._runner.stop(order.job_over)
         elif not self._runner and self._report.runner != name:
             self._update(runner=name, runner_state=messages.ENDED, runner_reason="never started")
 
@@ -135,8 +151,8 @@ class Supervisor:
         if runner.state != messages.ENDED:
             return
         self._runner = None
-        if self._signalled or runner.took_job:
-            self._exit(runner.reason)
+        if self._signalled or runner.took_job or runner.hook_failed:
+            self._exit(runner.reason, failed=runner.hook_failed)
         elif runner.stopping or (runner.connected and not runner.timed_out):
             self._become_ready()  # no job touched it, so another scope's runner may follow
         else:
@@ -167,7 +183,6 @@ def main(path: str) -> None:
         if not mailbox.claim():
             sys.exit("this allocation has had its agent already")
         mailbox.record_process(os.getpid())
-        processes.adopt_orphans()
         supervisor = Supervisor(mailbox)
     except (OSError, ValueError) as error:
         sys.exit("cannot use the mailbox: {}".format(error))

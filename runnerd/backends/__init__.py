@@ -11,5 +11,5 @@ from runnerd.link.machine import Machine
 
 def create(config: SlurmBackend | HostsBackend, machines: Mapping[str, Machine]) -> Backend:
     if isinstance(config, SlurmBackend):
-        return Slurm(config, machines[config.ssh])
-    return Hosts(machines)
+        return Slurm(config, machines[""])
+    return Hosts(config, machines)

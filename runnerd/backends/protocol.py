@@ -6,7 +6,7 @@ from typing import Protocol
 
 from runnerd.config.pools import Pool
 from runnerd.link.machine import Machine
-from runnerd.model import Allocation, Fault, Sighting
+from runnerd.model import Allocation, Fault, Inventory, Sighting
 
 
 class BackendError(Exception):
@@ -24,6 +24,7 @@ class Rejected(BackendError):
 @dataclass(frozen=True)
 class Observation:
     sightings: dict[str, Sighting] = field(default_factory=dict)  # what is missing is unknown
+    inventory: Inventory | None = None
     problem: str = ""
 
 
@@ -31,12 +32,15 @@ class Backend(Protocol):
     rest: float  # the least time between two observations of anything
 
     def machine(self, allocation: Allocation) -> Machine:
-        """Where the allocation's mailbox is. Raises BackendError if it left the config."""
+        """Where the allocation's mailbox is."""
 
     async def request(self, allocation: Allocation, pool: Pool) -> str:
         """Have the agent started on the mailbox, which is open. Returns the backend's own id."""
 
-    async def observe(self, allocations: Sequence[Allocation]) -> Observation: ...
+    async def observe(
+        self, host: str, allocations: Sequence[Allocation], with_inventory: bool
+    ) -> Observation:
+        """Everything on one host or, if it does its own placing, on the whole backend."""
 
     async def release(self, allocation: Allocation) -> None:
         """Returns only once it is certain to end. Safe to repeat."""

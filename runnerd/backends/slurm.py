@@ -11,7 +11,7 @@ from runnerd.config.pools import Pool
 from runnerd.link.channel import LinkError
 from runnerd.link.link import RelayError
 from runnerd.link.machine import Machine
-from runnerd.model import Allocation, Presence, Sighting
+from runnerd.model import Allocation, Fault, Presence, Sighting
 
 _TIMEOUT = 90
 _COMMANDS_AT_ONCE = 4
@@ -32,7 +32,9 @@ class Slurm:
 
     async def request(self, allocation: Allocation, pool: Pool) -> str:
         facts = await self._machine.facts()
-        argv = commands.sbatch(allocation.name, f"{facts.work_dir}/{allocation.name}", pool)
+        argv = commands.sbatch(
+            allocation.name, f"{facts.work_dir}/{allocation.name}", pool, allocation.avoid
+        )
         script = await self._machine.agent_script(allocation.name, commands.LAUNCHER)
         async with self._turns:
             result = await self._machine.command(argv, _TIMEOUT, stdin=script)
@@ -40,10 +42,15 @@ class Slurm:
             return handle
         words = commands.complaint(result.stderr or result.stdout)
         if fault := commands.parse_rejection(result.code, result.stderr):
+            if allocation.avoid and "node" in words.lower():
+                without = f"without the quarantined {', '.join(allocation.avoid)}"
+                raise Rejected(f"{without}, sbatch says: {words}", Fault.UNAVAILABLE)
             raise Rejected(f"sbatch: {words}", fault)
         raise BackendError(f"sbatch gave no clear answer: {words}")
 
-    async def observe(self, allocations: Sequence[Allocation]) -> Observation:
+    async def observe(
+        self, host: str, allocations: Sequence[Allocation], with_inventory: bool
+    ) -> Observation:
         by_cluster: dict[str, list[str]] = {}
         for allocation in allocations:
             cluster = commands.cluster_of(allocation.handle)

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from runnerd.config.pools import Pool
@@ -50,7 +50,7 @@ class Row(NamedTuple):
     sighting: Sighting
 
 
-def sbatch(name: str, mailbox: str, pool: Pool) -> list[str]:
+def sbatch(name: str, mailbox: str, pool: Pool, avoid: Sequence[str] = ()) -> list[str]:
     options = pool.slurm
     gpus = ":".join(filter(None, ["gpu", options.gpu_type, str(pool.gpus)]))
     chosen = {
@@ -73,7 +73,14 @@ def sbatch(name: str, mailbox: str, pool: Pool) -> list[str]:
         "--ntasks=1",
         *(f"--{option}={value}" for option, value in chosen.items() if value),
         *options.args,
+        *_excluding(avoid, options.args),
     ]
+
+
+def _excluding(nodes: Sequence[str], args: Sequence[str]) -> list[str]:
+    """The last --exclude wins, so it has to repeat the user's own."""
+    own = re.findall(r"(?:^| )(?:--exclude[= ]|-x ?)(\S+)", " ".join(args))
+    return [f"--exclude={','.join([*own[-1:], *nodes])}"] if nodes else []
 
 
 def squeue(user: str, names: Iterable[str], cluster: str) -> list[str]:

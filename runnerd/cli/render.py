@@ -2,6 +2,7 @@
 
 import textwrap
 import time
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from datetime import datetime
 from typing import Any, NamedTuple
@@ -17,7 +18,7 @@ Item = dict[str, Any]
 _STYLES = {
     **dict.fromkeys(("ready", "busy", "occupied", "in_progress"), "green"),
     **dict.fromkeys(("queued", "waiting", "requested", "pending", "full", "idle"), "yellow"),
-    **dict.fromkeys(("paused", "retrying", "unreachable"), "red"),
+    **dict.fromkeys(("paused", "retrying", "unreachable", "quarantined"), "red"),
 }
 _MAX_JOBS = 30
 _MAX_ENDED = 5
@@ -44,6 +45,8 @@ def print_status(status: Item) -> None:
 
     jobs = status["jobs"]
     _table(console, ("POOL", "STATE", "IN USE", "BACKEND", "LABELS"), map(_pool, status["pools"]))
+    hosts = [host for host in status["hosts"] if host["gpus"] or host["state"] == "quarantined"]
+    _table(console, ("HOST", "STATE", "BACKEND", "GPUS"), map(_host, hosts))
     _table(console, ("JOB", "STATE", "AGE", "REPOSITORY", "NAME"), map(_job, jobs[:_MAX_JOBS]))
     if len(jobs) > _MAX_JOBS:
         console.print(f"... and {len(jobs) - _MAX_JOBS} more; --json lists them all.")
@@ -63,6 +66,14 @@ def _pool(pool: Item) -> Row:
     if pool["retry_at"] and _seconds(pool["retry_at"]) > time.time():
         note += f" (next try in {span(_seconds(pool['retry_at']) - time.time())})"
     return Row([pool["name"], pool["state"], used, pool["backend"], ",".join(pool["labels"])], note)
+
+
+def _host(host: Item) -> Row:
+    counts = Counter(gpu["state"] for gpu in host["gpus"])
+    summary = ", ".join(f"{count} {state}" for state, count in counts.items()) or "-"
+    notes = [f"GPU {gpu['index']}: {gpu['reason']}" for gpu in host["gpus"] if gpu["reason"]]
+    cells = [host["name"], host["state"], host["backend"], summary]
+    return Row(cells, host["reason"] or "; ".join(notes))
 
 
 def _job(job: Item) -> Row:

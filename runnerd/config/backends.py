@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from runnerd.config.fields import BackendDir, Count, Duration, LocalPath, Section, Several, Text
 
@@ -34,7 +34,8 @@ class BackendBase(Section):
     prologue: Text = ""
     python: Text = Field("python3", min_length=1)
     ssh_config: LocalPath | None = None
-    ssh_client: Literal["asyncssh"] = "asyncssh"
+    ssh_client: Literal["asyncssh", "openssh"] = "asyncssh"
+    probe_timeout: Duration = 30.0
 
     @model_validator(mode="after")
     def _check_ssh_config(self) -> Self:
@@ -49,14 +50,27 @@ class SlurmBackend(BackendBase):
     poll_interval: Duration = 60.0
 
     @property
-    def machines(self) -> tuple[str, ...]:
-        """What the daemon links to: SSH targets, or "local"."""
-        return (self.ssh,)
+    def targets(self) -> dict[str, str]:
+        """What the daemon links to, by host. Slurm's one machine is no host of allocations."""
+        return {"": self.ssh}
+
+
+def _gpu_name(value: Any) -> str:
+    name = str(value).lower()
+    if not re.fullmatch(r"[0-9]+(:[0-9]+)?|(gpu|mig)-\S+|[0-9a-f]{4}:\S+", name):
+        raise ValueError("should be a GPU's index, UUID or PCI address")
+    return name
 
 
 class Host(Section):
     ssh: Target
     slots: Count | None = None
+    gpus: Several[Annotated[str, BeforeValidator(_gpu_name)]] | None = None
+
+    def offers(self, index: str, gpu_id: str) -> bool:
+        """A card's index covers its MIG instances."""
+        names = (index, index.partition(":")[0], gpu_id.lower())
+        return self.gpus is None or any(name in self.gpus for name in names)
 
     @model_validator(mode="before")
     @classmethod
@@ -68,14 +82,16 @@ class HostsBackend(BackendBase):
     type: Literal["hosts"]
     hosts: Several[Host] = Field(min_length=1)
     poll_interval: Duration = 15.0
+    # Idle cards hold up to 300 MiB, and so does a desktop.
+    idle_gpu_mib: int = Field(512, ge=0, strict=True)
 
     @property
-    def machines(self) -> tuple[str, ...]:
-        return tuple(host.ssh for host in self.hosts)
+    def targets(self) -> dict[str, str]:
+        return {host.ssh: host.ssh for host in self.hosts}
 
     @model_validator(mode="after")
     def _check_hosts(self) -> Self:
-        if len(set(self.machines)) < len(self.machines):
+        if len(self.targets) < len(self.hosts):
             raise ValueError("hosts lists a host twice; use slots to say how much it takes")
         return self
 

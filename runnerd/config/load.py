@@ -7,10 +7,11 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from runnerd.config.backends import Host, HostsBackend, SlurmBackend
+from runnerd.config.containers import Container, JobContainers, Variables
 from runnerd.config.fields import base_dir, suggest
 from runnerd.config.github import GitHub, Scope, Webhook
 from runnerd.config.locate import ConfigError, read_toml
-from runnerd.config.pools import Container, Pool, SlurmOptions
+from runnerd.config.pools import Hooks, Pool, SlurmOptions
 from runnerd.config.settings import Config
 from runnerd.text import printable
 
@@ -19,7 +20,7 @@ _WORDING = {
     "too_short": "must not be empty",
     "string_too_short": "must not be empty",
     "string_type": "should be text in quotes",
-    "string_pattern_mismatch": "is empty, or has a space or control character in it",
+    "string_pattern_mismatch": "is empty, or has a character that is not allowed",
     "int_type": "should be a whole number, without quotes",
     "tuple_type": "should be a list, in [ ]",
     "dict_type": "should be a table",
@@ -91,4 +92,10 @@ def _keys_at(location: list[str | int]) -> list[str]:
             return list(SlurmOptions.model_fields)
         case ["pools", _, "container"]:
             return list(Container.model_fields)
+        case ["pools", _, "container", "variables"]:
+            return list(Variables.model_fields)
+        case ["pools", _, "job_containers"]:
+            return list(JobContainers.model_fields)
+        case ["pools", _, "hooks"]:
+            return list(Hooks.model_fields)
     return list(Config.model_fields)

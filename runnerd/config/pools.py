@@ -7,7 +7,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from runnerd.config.backends import LOCAL
-from runnerd.config.fields import Count, Duration, Section, Several, Text, Word
+from runnerd.config.containers import Container, JobContainers
+from runnerd.config.fields import BackendPath, Count, Duration, Section, Several, Text, Word
 from runnerd.config.github import ScopeName
 from runnerd.text import span
 
@@ -68,38 +69,14 @@ class SlurmOptions(Section):
         return bool(re.search(r"(^| )(--gpus|-G|--gres[= ]\S*gpu)", " ".join(self.args)))
 
 
-class Container(Section):
-    engine: Literal["singularity", "apptainer"]
-    image: Text
-    gpu: Literal["nv", "rocm", "none"] | None = None
-    args: Several[Text] = ()
-    pull_args: Several[Text] = ()
-    pull_interval: Duration | None = None
-
-    @field_validator("gpu", mode="before")
-    @classmethod
-    def _vendor_names(cls, value: Any) -> Any:
-        return {"nvidia": "nv", "cuda": "nv", "amd": "rocm"}.get(str(value), value)
-
-    @field_validator("image")
-    @classmethod
-    def _check_image(cls, text: str) -> str:
-        if not re.match(r"(oras|docker)://\S+$|~?/", text):
-            raise ValueError(
-                "should start with oras:// or docker://, or be a path on the backend "
-                "that starts with / or ~/"
-            )
-        return text
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        if not self.is_pulled and (self.pull_args or self.pull_interval):
-            raise ValueError("pull_args and pull_interval are for an image that is a URL")
-        return self
+class Hooks(Section):
+    before: Text = ""
+    after: Text = ""
+    timeout: Duration = 60.0
 
     @property
-    def is_pulled(self) -> bool:
-        return not self.image.startswith(("/", "~"))
+    def total_timeout(self) -> float:
+        return self.timeout * (bool(self.before) + bool(self.after))
 
 
 class Pool(Section):
@@ -108,7 +85,7 @@ class Pool(Section):
     labels: Several[str] = Field(min_length=1, max_length=100)
     hosts: Several[str] | None = Field(None, min_length=1)
     max_runners: Count = 4
-    gpus: int = Field(0, ge=0, strict=True)
+    gpus: int | Literal["all"] = 0
     job_timeout: Duration = 6 * 3600.0
     idle_timeout: Duration = 300.0
     ready_timeout: Duration = 300.0
@@ -117,6 +94,12 @@ class Pool(Section):
     env: dict[str, Annotated[Text, _Loose]] = Field(default_factory=dict)
     slurm: SlurmOptions = SlurmOptions()
     container: Container | None = None
+    job_containers: JobContainers | None = None
+    hooks: Hooks = Hooks()
+    keep_failed_workspace: Duration | None = None
+    proxy: Word | None = None
+    no_proxy: Several[Word] = ()
+    ca_file: BackendPath | None = None
     allow_unconfined: bool = False
     allow_forks: bool = False
     allow_events: Several[RiskyEvent] = ()
@@ -128,6 +111,18 @@ class Pool(Section):
             if not re.fullmatch(r"[^\s,]{1,256}", label) or not label.isprintable():
                 raise ValueError(f'{label!r} is not one label; list them as ["linux", "gpu"]')
         return tuple({label.lower(): label for label in labels}.values())
+
+    @field_validator("gpus", mode="before")
+    @classmethod
+    def _check_gpus(cls, value: Any) -> Any:
+        if value != "all" and (type(value) is not int or value < 0):
+            raise ValueError('should be a whole number, or "all"')
+        return value
+
+    @field_validator("proxy")
+    @classmethod
+    def _add_scheme(cls, text: str) -> str:
+        return text if "://" in text else f"http://{text}"  # the runner ignores one without
 
     @field_validator("env")
     @classmethod
@@ -149,7 +144,22 @@ class Pool(Section):
             )
         if self.slurm.gpu_type and not self.gpus:
             raise ValueError("slurm.gpu_type needs a count; set gpus = 1")
+        if self.container and self.job_containers:
+            raise ValueError("set either container, for the runner, or job_containers, not both")
+        if self.starts_own_runner and self.registration != "token":
+            raise ValueError('container.entrypoint needs registration = "token"')
+        if self.starts_own_runner and self.keep_failed_workspace:
+            raise ValueError("with container.entrypoint, the workspace is not runnerd's to keep")
         return self
+
+    @property
+    def starts_own_runner(self) -> bool:
+        return self.container is not None and self.container.entrypoint
+
+    @property
+    def names_a_gpu_vendor(self) -> bool:
+        engine = self.container or self.job_containers
+        return engine is not None and engine.gpu in ("nv", "rocm")
 
     @cached_property
     def label_set(self) -> frozenset[str]:
@@ -157,13 +167,12 @@ class Pool(Section):
 
     @cached_property
     def has_accelerators(self) -> bool:
-        in_container = self.container is not None and self.container.gpu in ("nv", "rocm")
-        return self.gpus > 0 or self.slurm.args_ask_for_gpus or in_container
+        return bool(self.gpus) or self.slurm.args_ask_for_gpus or self.names_a_gpu_vendor
 
     @property
     def lifetime(self) -> float:
         one_job = self.ready_timeout + self.idle_timeout + self.job_timeout + _LIFETIME_MARGIN
-        return self.max_lifetime or one_job
+        return self.max_lifetime or one_job + self.hooks.total_timeout
 
     @property
     def start_window(self) -> float:

@@ -18,6 +18,7 @@ from runnerd.config.fields import LocalPath, suggest
 from runnerd.config.github import GitHub, Scope, Webhook
 from runnerd.config.locate import default_state_dir
 from runnerd.config.pools import Pool
+from runnerd.model import Place
 
 
 class _Environment(EnvSettingsSource):
@@ -77,8 +78,17 @@ class Config(BaseSettings):
     def scopes_of(self, pool: Pool) -> list[Scope]:
         return [s for s in self.github.scopes if pool.scopes is None or s.name in pool.scopes]
 
-    def machines_of(self, pool: Pool) -> tuple[str, ...]:
-        return pool.hosts or self.backends[pool.backend].machines
+    def places_of(self, pool: Pool) -> tuple[str, ...]:
+        """Its hosts, or one empty name where the backend does its own placing."""
+        return pool.hosts or tuple(self.backends[pool.backend].targets)
+
+    def has(self, place: Place) -> bool:
+        return place[0] in self.backends and place[1] in self.backends[place[0]].targets
+
+    def leases_gpus_on(self, place: Place) -> bool:
+        backend, host = place
+        pools = (pool for pool in self.pools.values() if pool.backend == backend and pool.gpus)
+        return bool(host) and any(host in self.places_of(pool) for pool in pools)
 
     def problems(self) -> Iterator[str]:
         for name, pool in self.pools.items():
@@ -101,17 +111,20 @@ class Config(BaseSettings):
             return
         if isinstance(backend, HostsBackend):
             for host in pool.hosts or ():
-                if host not in backend.machines:
-                    hint = suggest(host, backend.machines)
+                if host not in backend.targets:
+                    hint = suggest(host, backend.targets)
                     yield f"hosts: {host} is not a host of backend {pool.backend}{hint}"
             if "slurm" in pool.model_fields_set:
                 yield f"slurm: backend {pool.backend} is no Slurm cluster; set the pool's backend"
-            if pool.gpus:
-                yield "gpus: only a slurm backend can lease GPUs; limit a host with slots"
+            if pool.names_a_gpu_vendor and not pool.gpus:
+                yield "gpus: its container would use GPUs that it has not leased; set gpus = 1"
         elif pool.hosts:
             yield 'hosts: Slurm chooses the node; use slurm.args = ["--nodelist=..."]'
+        elif pool.gpus == "all":
+            yield 'gpus: Slurm needs a count; for a whole node add slurm.args = ["--exclusive"]'
 
-        if LOCAL in self.machines_of(pool) and not pool.container and not pool.allow_unconfined:
+        targets = [backend.targets.get(host) for host in self.places_of(pool)]
+        if LOCAL in targets and not pool.container and not pool.allow_unconfined:
             yield (
                 "container: without one, jobs run as you and can read the daemon's secrets; "
                 "set container, or accept that with allow_unconfined = true"

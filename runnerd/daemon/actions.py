@@ -35,8 +35,8 @@ class Actions:
     def start(self, action: Action) -> None:
         records, store = self._records, self._records.store
         match action:
-            case Request(pool, host):
-                allocation = records.add_allocation(pool, host)
+            case Request():
+                allocation = records.add_allocation(action)
                 self._spawn(action, allocation.name, self._allocator.request(allocation))
             case Release(name):
                 if self._allocator.begin_release(action):
@@ -47,8 +47,8 @@ class Actions:
             case Deregister(name, reason):
                 records.change_runner(name, state=RunnerState.DEREGISTERING, reason=reason)
                 self._spawn(action, name, self._registrar.deregister(name))
-            case Stop(name):
-                self._spawn(action, name, self._registrar.stop(store.runners[name]))
+            case Stop(name, job_over):
+                self._spawn(action, name, self._registrar.stop(store.runners[name], job_over))
             case Close(name):
                 records.change_runner(name, state=RunnerState.ENDED, ended_at=records.now())
             case _:

@@ -4,10 +4,9 @@ from collections.abc import Mapping
 
 import structlog
 
-from runnerd.agent import messages
 from runnerd.backends.protocol import Backend, BackendError, Rejected
-from runnerd.config.pools import Pool
 from runnerd.config.settings import Config
+from runnerd.daemon import specs
 from runnerd.daemon.records import Records
 from runnerd.daemon.stock import Stock, StockError
 from runnerd.github.errors import GitHubError
@@ -35,13 +34,18 @@ class Allocator:
         name, records = allocation.name, self._records
         pool = self._config.pools[allocation.pool]
         backend = self._backends[allocation.backend]
+        machine = backend.machine(allocation)
+
+        def say(reason: str) -> None:
+            records.change_allocation(name, reason=reason)
+
         try:
-            spec = await self._prepare(allocation, pool)
+            spec = await specs.prepare(self._config, allocation, machine, self._stock, say)
             if name not in records.store.allocations:  # withdrawn while its image was pulled
                 return None
             records.change_allocation(name, submitted=True, reason="")
             await records.store.flush()
-            await backend.machine(allocation).open_mailbox(spec)
+            await machine.open_mailbox(spec)
         except (StockError, RelayError) as error:
             return self._reject(allocation, Fault.BROKEN, str(error))
         except (LinkError, GitHubError, StoreError) as error:
@@ -58,43 +62,24 @@ class Allocator:
         records.change_allocation(name, handle=handle, presence=Presence.PRESENT)
         if records.store.allocations[name].state is AllocationState.REQUESTED:
             records.change_allocation(name, state=AllocationState.PENDING)
-        return records.clear_trouble(pool_key(allocation.pool), Fault.UNAVAILABLE, Fault.REFUSED)
-
-    async def _prepare(self, allocation: Allocation, pool: Pool) -> messages.Spec:
-        """Fetch all that a runner needs now, while no hardware is being paid for."""
-        machine = self._backends[allocation.backend].machine(allocation)
-        self._records.change_allocation(allocation.name, reason="fetching the runner")
-        await self._stock.runner(machine, (await machine.facts()).arch)
-        container, image = pool.container, ""
-        if container:
-            self._records.change_allocation(allocation.name, reason=f"fetching {container.image}")
-            image = await self._stock.image(machine, container)
-        detected = "auto" if pool.has_accelerators else "none"
-        return messages.Spec(
-            allocation=allocation.name,
-            scratch_dir=await machine.scratch_dir(),
-            ready_timeout=pool.ready_timeout,
-            idle_timeout=pool.idle_timeout,
-            job_timeout=pool.job_timeout,
-            start_window=pool.start_window,
-            env=pool.env,
-            engine=container.engine if container else "",
-            image=image,
-            gpu=(container and container.gpu) or detected,
-            engine_args=list(container.args) if container else [],
+        return records.clear_trouble(
+            pool_key(allocation.pool, allocation.host), Fault.UNAVAILABLE, Fault.REFUSED
         )
 
     def _reject(self, allocation: Allocation, fault: Fault, reason: str) -> None:
         """The backend holds nothing. The planner's Release will clear away the rest."""
-        self._records.note_trouble(pool_key(allocation.pool), fault, reason, allocation.created_at)
+        self._records.note_trouble(
+            pool_key(allocation.pool, allocation.host), fault, reason, allocation.created_at
+        )
         self._records.change_allocation(
             allocation.name, presence=Presence.GONE, finished=True, reason=reason
         )
 
     def begin_release(self, action: Release) -> bool:
-        """False if there is no more to do, because nothing outside ever heard of it."""
+        """False if there is no more to do, as nothing outside heard of it or can be reached."""
         name = action.allocation
-        if not self._records.store.allocations[name].submitted:
+        allocation = self._records.store.allocations[name]
+        if not allocation.submitted or not self._config.has(allocation.place):
             self._end(name, action.reason)
             return False
         self._records.change_allocation(
@@ -115,11 +100,11 @@ class Allocator:
         except (BackendError, LinkError, RelayError) as error:
             return self._records.postpone(name, str(error))
         if leftover:
-            if allocation.attempts < _REMOVAL_ATTEMPTS:
+            if allocation.leases or allocation.attempts < _REMOVAL_ATTEMPTS:
                 return self._records.postpone(name, leftover)
             log.error("remove this by hand", name=name, reason=leftover)
         if allocation.failed:
-            key = pool_key(allocation.pool)
+            key = pool_key(allocation.pool, allocation.host)
             self._records.note_trouble(key, Fault.BROKEN, reason, allocation.created_at)
         return self._end(name, reason)
 

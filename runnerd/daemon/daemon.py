@@ -140,8 +140,7 @@ class Daemon:
         for scope in self._config.github.scopes:
             poll = functools.partial(self._poll, scope)
             yield Chore(f"poll {scope.name}", poll), self._config.github.poll_interval
-        for name, observer in self._fleet.observers.items():
-            yield observer, self._config.backends[name].poll_interval
+        yield from self._fleet.chores()
         yield self._saving, _SNAPSHOT_INTERVAL
         yield Chore("look for a new runner", self._stock.refresh), _HOUR
         yield Chore("forget", lambda: self._store.forget(time.time() - _HISTORY)), 24 * _HOUR
@@ -188,6 +187,7 @@ class Daemon:
             queues=self._finder.queues,
             troubles=self._store.troubles,
             unreachable=self._fleet.unreachable,
+            inventories=self._fleet.inventories,
             working=self._actions.working,
         )
 
@@ -214,7 +214,7 @@ class Daemon:
 
     def _on_action_done(self, action: Action) -> None:
         if isinstance(action, Request):
-            self._fleet.observe_soon(self._config.pools[action.pool].backend)
+            self._fleet.observe_soon((self._config.pools[action.pool].backend, action.host))
         self._passes.wake()
 
     def status(self) -> dict[str, Any]:

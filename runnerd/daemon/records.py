@@ -14,6 +14,7 @@ from runnerd.model import (
     Allocation,
     AllocationState,
     Fault,
+    Request,
     Runner,
     pool_key,
 )
@@ -39,7 +40,8 @@ class Records:
         self._installation = installation
         self._wake = wake
 
-    def add_allocation(self, pool_name: str, host: str) -> Allocation:
+    def add_allocation(self, request: Request) -> Allocation:
+        pool_name = request.pool
         pool = self._config.pools[pool_name]
         allocation = Allocation(
             name=f"{self._installation}.{pool_name.lower()}.{secrets.token_hex(4)}",
@@ -49,8 +51,11 @@ class Records:
             start_window=pool.start_window,
             idle_timeout=pool.idle_timeout,
             job_timeout=pool.job_timeout,
-            host=host,
-            gpus=pool.gpus,
+            host=request.host,
+            gpus=len(request.leases) if pool.gpus == "all" else pool.gpus,
+            leases=request.leases,
+            whole_host=pool.gpus == "all",
+            avoid=request.avoid,
         )
         self._put(allocation, None)
         return allocation
@@ -94,10 +99,12 @@ class Records:
         record = self.store.allocations.get(name) or self.store.runners.get(name)
         if record:
             attempts = record.attempts + 1
-            if attempts == 1:
+            if problem != record.problem and attempts <= 3:
                 log.warning("will try again", name=name, reason=problem)
             retry_at = self.now() + backoff.delay(attempts)
-            self._put(replace(record, attempts=attempts, retry_at=retry_at), record)
+            self._put(
+                replace(record, attempts=attempts, problem=problem, retry_at=retry_at), record
+            )
 
     def note_trouble(self, key: str, fault: Fault, reason: str, began: float) -> None:
         before = self.store.troubles.get(key)
@@ -123,7 +130,7 @@ class Records:
 
     def _settings(self, key: str) -> str:
         for name, pool in self._config.pools.items():
-            if pool_key(name) == key:
+            if any(pool_key(name, host) == key for host in self._config.places_of(pool)):
                 text = (
                     pool.model_dump_json() + self._config.backends[pool.backend].model_dump_json()
                 )

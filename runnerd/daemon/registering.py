@@ -41,7 +41,7 @@ class Registrar:
         scope = next(s for s in self._config.github.scopes if s.name == runner.scope)
         try:
             machine = self._machine(allocation.name)
-            install = await self._stock.runner(machine, allocation.arch)
+            order = await self._order(runner, pool, scope, machine, allocation.arch)
             await records.store.flush()
         except (StockError, RelayError) as error:
             records.change_allocation(
@@ -63,17 +63,8 @@ class Registrar:
         records.clear_trouble(scope_key(scope.name), *Fault)
         records.change_runner(runner.name, github_id=credential.github_id)
 
-        order = messages.Start(
-            runner=runner.name,
-            install=install,
-            credential=credential.secret,
-            config_args=self._config_args(runner, pool, scope),
-            repositories=list(scope.patterns),
-            refused_events=pool.refused_events,
-            allow_forks=pool.allow_forks,
-        )
         try:
-            await machine.send_order(allocation.name, order)
+            await machine.send_order(allocation.name, order._replace(credential=credential.secret))
         except (LinkError, RelayError) as error:
             # It may have arrived. The planner ends a runner that stays registering.
             return records.postpone(allocation.name, str(error))
@@ -86,16 +77,34 @@ class Registrar:
             return await self._github.mint_token(scope)
         return await self._github.mint_jit_config(scope, runner.name, pool.labels)
 
-    def _config_args(self, runner: Runner, pool: Pool, scope: Scope) -> list[str]:
-        if pool.registration != "token":
-            return []
-        return [
-            *("--unattended", "--ephemeral", "--disableupdate", "--no-default-labels"),
-            *("--url", f"{self._config.github.url}/{scope.name}"),
-            *("--name", runner.name),
-            *("--labels", ",".join(pool.labels)),
-            *(("--runnergroup", scope.runner_group) if scope.runner_group else ()),
-        ]
+    async def _order(
+        self, runner: Runner, pool: Pool, scope: Scope, machine: Machine, arch: str
+    ) -> messages.Start:
+        """All of it but the credential."""
+        order = messages.Start(
+            runner=runner.name,
+            install="",
+            credential="",
+            config_args=[],
+            repositories=list(scope.patterns),
+            refused_events=pool.refused_events,
+            allow_forks=pool.allow_forks,
+        )
+        url, labels = f"{self._config.github.url}/{scope.name}", ",".join(pool.labels)
+        if pool.container and pool.starts_own_runner:
+            names = pool.container.variables
+            variables = {names.url: url, names.name: runner.name, names.labels: labels}
+            variables[names.group] = scope.runner_group or "Default"
+            if names.download:
+                variables[names.download] = (await self._stock.download(arch)).url
+            variables.pop("", None)
+            return order._replace(token_variable=names.token, variables=variables)
+        if pool.registration == "token":
+            args = ["--unattended", "--ephemeral", "--disableupdate", "--no-default-labels"]
+            args += ["--url", url, "--name", runner.name, "--labels", labels]
+            args += ["--runnergroup", scope.runner_group] if scope.runner_group else []
+            order = order._replace(config_args=args)
+        return order._replace(install=await self._stock.runner(machine, arch))
 
     def _abandon(self, runner: Runner, reason: str, registered: bool) -> None:
         """Its agent never heard of it."""
@@ -115,14 +124,15 @@ class Registrar:
             return None  # it may have registered itself after the search
         if removed:
             return records.change_runner(name, registered=False, github_id=github_id)
-        if runner.exited:  # GitHub takes some minutes to notice a runner that died in a job
+        # GitHub takes some minutes to notice a runner that died in a job.
+        if runner.exited or runner.job_ended_at is not None:
             return records.postpone(name, "GitHub still counts it as busy")
         return tracking.note_busy(records, name)
 
-    async def stop(self, runner: Runner) -> None:
+    async def stop(self, runner: Runner, job_over: bool) -> None:
         try:
             machine = self._machine(runner.allocation)
-            await machine.send_order(runner.allocation, messages.Stop(runner.name))
+            await machine.send_order(runner.allocation, messages.Stop(runner.name, job_over))
         except (BackendError, LinkError, RelayError) as error:
             self._records.postpone(runner.name, f"cannot stop it: {error}")
         else:
@@ -130,6 +140,6 @@ class Registrar:
 
     def _machine(self, name: str) -> Machine:
         allocation = self._records.store.allocations.get(name)
-        if allocation is None or allocation.backend not in self._backends:
+        if allocation is None or not self._config.has(allocation.place):
             raise BackendError("its allocation is out of reach")
         return self._backends[allocation.backend].machine(allocation)

@@ -2,12 +2,27 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from datetime import UTC, datetime
 from typing import Any
 
 from runnerd import __version__
-from runnerd.model import Allocation, Fault, Job, JobState, Presence, Runner, pool_key, scope_key
+from runnerd.config.backends import HostsBackend
+from runnerd.model import (
+    Allocation,
+    Fault,
+    Gpu,
+    Inventory,
+    Job,
+    JobState,
+    Presence,
+    Runner,
+    gpu_key,
+    host_key,
+    pool_key,
+    quarantined_nodes,
+    scope_key,
+)
 from runnerd.planner import Snapshot
 
 
@@ -27,6 +42,7 @@ def describe(
         "time": _time(now),
         "problems": _problems(snapshot, other_problems),
         "pools": [_pool(snapshot, name, counts[name]) for name in snapshot.config.pools],
+        "hosts": list(_hosts(snapshot, now)),
         "jobs": [
             _job(job, reasons.get(job.id, ""))
             for job in sorted(ours, key=lambda job: (job.created_at, job.id))
@@ -45,29 +61,34 @@ def describe(
 
 def _problems(snapshot: Snapshot, other_problems: Iterable[str]) -> list[str]:
     troubles = (snapshot.troubles.get(scope_key(scope)) for scope in snapshot.queues)
-    stranded = {a.backend for a in snapshot.allocations.values()} - snapshot.config.backends.keys()
+    stranded = [a.place for a in snapshot.allocations.values() if not snapshot.config.has(a.place)]
     problems = [
         *(queue.problem for queue in snapshot.queues.values()),
         *(trouble.reason for trouble in troubles if trouble),
         *snapshot.unreachable.values(),
         *other_problems,
-        *(f"backend {name} left the config with allocations; put it back" for name in stranded),
+        *(
+            f"{host or name} left the config with allocations; put it back"
+            for name, host in stranded
+        ),
     ]
     return list(dict.fromkeys(filter(None, problems)))
 
 
 def _pool(snapshot: Snapshot, name: str, allocations: int) -> dict[str, Any]:
     pool = snapshot.config.pools[name]
-    trouble = snapshot.troubles.get(pool_key(name))
-    machines = snapshot.config.machines_of(pool)
-    down = [snapshot.unreachable.get((pool.backend, machine), "") for machine in machines]
-    if trouble:
+    places = snapshot.config.places_of(pool)
+    down = [snapshot.unreachable.get((pool.backend, host), "") for host in places]
+    troubles = [snapshot.troubles.get(pool_key(name, host)) for host in places]
+    trouble = next(filter(None, troubles), None)
+    if trouble and all(one or other for one, other in zip(troubles, down, strict=True)):
         state = "paused" if trouble.fault is Fault.REFUSED else "retrying"
         reason = trouble.reason
     elif all(down):
         state, reason = "unreachable", "; ".join(down)
     else:
-        state, reason = "full" if allocations >= pool.max_runners else "ready", ""
+        state = "full" if allocations >= pool.max_runners else "ready"
+        reason = f"{trouble.name} is held back: {trouble.reason}" if trouble else ""
     return {
         "name": name,
         "state": state,
@@ -78,6 +99,52 @@ def _pool(snapshot: Snapshot, name: str, allocations: int) -> dict[str, Any]:
         "max_runners": pool.max_runners,
         "retry_at": _time(trouble.retry_at if trouble else None),
     }
+
+
+def _hosts(snapshot: Snapshot, now: float) -> Iterator[dict[str, Any]]:
+    """Those of hosts backends, and Slurm's nodes while they are quarantined."""
+
+    def held_back(key: str) -> str:
+        trouble = snapshot.troubles.get(key)
+        return trouble.reason if trouble and now < trouble.retry_at else ""
+
+    leases = {(a.host, gpu): a.name for a in snapshot.allocations.values() for gpu in a.leases}
+
+    def gpu_status(host: str, gpu: Gpu) -> dict[str, Any]:
+        allocation = leases.get((host, gpu.id))
+        fault = gpu.fault or ("" if gpu.holder else held_back(gpu_key(host, gpu.id)))
+        states = {"leased": allocation, "quarantined": fault, "in use": gpu.holder, "free": True}
+        return {
+            "id": gpu.id,
+            "index": gpu.index,
+            "name": gpu.name,
+            "state": next(state for state, applies in states.items() if applies),
+            "reason": fault or gpu.holder,
+            "allocation": allocation,
+        }
+
+    for name, backend in snapshot.config.backends.items():
+        for host in backend.hosts if isinstance(backend, HostsBackend) else ():
+            inventory = snapshot.inventories.get((name, host.ssh), Inventory(()))
+            down = snapshot.unreachable.get((name, host.ssh), "")
+            unfit = inventory.problem or held_back(host_key(host.ssh))
+            offered = [gpu for gpu in inventory.gpus if host.offers(gpu.index, gpu.id)]
+            yield {
+                "name": host.ssh,
+                "state": "unreachable" if down else "quarantined" if unfit else "ready",
+                "reason": down or unfit,
+                "backend": name,
+                "gpus": [gpu_status(host.ssh, gpu) for gpu in offered],
+            }
+        for node, trouble in quarantined_nodes(snapshot.troubles, name):
+            if reason := held_back(trouble.name):
+                quarantined = {"name": node, "state": "quarantined", "reason": reason}
+                yield quarantined | {"backend": name, "gpus": []}
+
+
+def _reason(record: Allocation | Runner) -> str:
+    stuck = record.state in ("releasing", "deregistering")
+    return "; ".join(filter(None, [record.reason, record.problem if stuck else ""]))
 
 
 def _job(job: Job, reason: str) -> dict[str, Any]:
@@ -99,13 +166,14 @@ def _allocation(allocation: Allocation) -> dict[str, Any]:
     return {
         "name": allocation.name,
         "state": allocation.state,
-        "reason": allocation.reason,
+        "reason": _reason(allocation),
         "pool": allocation.pool,
         "backend": allocation.backend,
         "backend_id": allocation.handle or None,
         "host": allocation.host or None,
         "node": allocation.node or None,
         "gpus": allocation.gpus,
+        "leases": list(allocation.leases),
         "presence": Presence.GONE if allocation.ended_at else allocation.presence,
         "expected_start": _time(allocation.expected_start),
         "created_at": _time(allocation.created_at),
@@ -117,7 +185,7 @@ def _runner(runner: Runner) -> dict[str, Any]:
     return {
         "name": runner.name,
         "state": runner.state,
-        "reason": runner.reason,
+        "reason": _reason(runner),
         "pool": runner.pool,
         "scope": runner.scope,
         "allocation": runner.allocation,

@@ -4,7 +4,8 @@ import asyncio
 import contextlib
 import re
 
-from runnerd.config.pools import Container
+from runnerd.config.backends import SlurmBackend
+from runnerd.config.containers import Engine, is_path
 from runnerd.config.settings import Config
 from runnerd.github.errors import GitHubError, Refused
 from runnerd.github.runners import Download, Runners
@@ -26,15 +27,24 @@ class Stock:
         self._downloads: dict[str, Download] | None = None
         self._listing = asyncio.Lock()
 
-    async def image(self, machine: Machine, container: Container) -> str:
-        if container.is_pulled:
-            return await machine.pull_image(
-                container.engine, container.image, container.pull_args, container.pull_interval
-            )
-        path = (await machine.facts()).expand(container.image)
-        if not await machine.exists(path):
-            raise StockError(f"container.image: {path} does not exist on the backend")
-        return path
+    async def image(self, machine: Machine, settings: Engine, image: str) -> str:
+        """What to give the engine for an image that the config names."""
+        if is_path(image):
+            path = (await machine.facts()).expand(image)
+            if not await machine.exists(path):
+                raise StockError(f"the image {path} does not exist on the backend")
+            return path
+        if settings.is_docker_like and isinstance(machine.config, SlurmBackend):
+            return image.removeprefix("docker://")  # each node has a store of its own
+        url = image if "://" in image else f"docker://{image}"
+        max_age = settings.pull_interval or 0
+        return await machine.pull_image(settings.engine, url, settings.pull_args, max_age)
+
+    async def download(self, arch: str) -> Download:
+        download = (await self._listed()).get(_ARCHITECTURES.get(arch, arch))
+        if download is None:
+            raise StockError(f"GitHub lists no runner for Linux on {arch}; set runner_dir")
+        return download
 
     async def runner(self, machine: Machine, arch: str) -> str:
         """The directory of an unpacked runner for `arch`, as uname names it."""
@@ -43,9 +53,7 @@ class Stock:
             if not await machine.exists(f"{path}/bin/Runner.Listener"):
                 raise StockError(f"runner_dir: {path} has no bin/Runner.Listener")
             return path
-        download = (await self._listed()).get(_ARCHITECTURES.get(arch, arch))
-        if download is None:
-            raise StockError(f"GitHub lists no runner for Linux on {arch}; set runner_dir")
+        download = await self.download(arch)
         if not re.fullmatch(r"[0-9a-fA-F]{64}", download.sha256):
             raise StockError(
                 f"GitHub lists no checksum for {download.url}; unpack it and set runner_dir"

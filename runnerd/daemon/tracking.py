@@ -1,5 +1,6 @@
 """Turning what agents, backends and GitHub say into changes of record."""
 
+import re
 from collections.abc import Sequence
 
 from runnerd.agent import messages
@@ -10,13 +11,18 @@ from runnerd.model import (
     AllocationState,
     Fault,
     Job,
+    JobState,
     Presence,
     Runner,
     RunnerState,
     Sighting,
+    gpu_key,
+    host_key,
+    node_key,
     pool_key,
 )
 
+_HEALTHY_IDLE = 60.0
 _WAITING = (AllocationState.REQUESTED, AllocationState.PENDING)
 
 
@@ -33,12 +39,39 @@ def apply_report(records: Records, name: str, report: messages.Report) -> None:
             ready_at=records.now(),
             expected_start=None,
         )
+        for key in _hardware_keys(allocation, report.node):  # it has passed its probe
+            records.clear_trouble(key, *Fault)
     runner = records.store.runners.get(report.runner)
     if runner and runner.allocation == name and not runner.exited:
         _apply_to_runner(records, runner, report)
     if report.state == messages.EXITED:
-        _finish(records, name, report.reason, report.failed)
+        if report.blame and not allocation.finished:
+            _quarantine(records, allocation, report)
+        # Other hosts serve on. Slurm's pool backs off too, or it would try node after node.
+        failed = report.failed and not (report.blame and allocation.host)
+        _finish(records, name, report.reason, failed)
         records.note_hardware_gone(name, report.reason)
+
+
+def _hardware_keys(allocation: Allocation, node: str) -> list[str]:
+    if not allocation.gpus:
+        return []
+    if not allocation.host:
+        return [node_key(allocation.backend, node)]
+    return [host_key(allocation.host), *(gpu_key(allocation.host, g) for g in allocation.leases)]
+
+
+def _quarantine(records: Records, allocation: Allocation, report: messages.Report) -> None:
+    if not allocation.host:
+        is_name = re.fullmatch(r"\w[\w.-]*", report.node)  # it goes into sbatch's arguments
+        keys, fault = _hardware_keys(allocation, report.node) if is_name else [], Fault.UNFIT
+    elif report.blame == messages.HOST_UNFIT:
+        keys, fault = [host_key(allocation.host)], Fault.BROKEN
+    else:
+        keys = [gpu_key(allocation.host, g) for g in allocation.leases if g in report.blamed_gpus]
+        fault = Fault.UNAVAILABLE if report.blame == messages.GPUS_TAKEN else Fault.BROKEN
+    for key in keys:
+        records.note_trouble(key, fault, report.reason, allocation.created_at)
 
 
 def _apply_to_runner(records: Records, runner: Runner, report: messages.Report) -> None:
@@ -58,8 +91,11 @@ def _apply_to_runner(records: Records, runner: Runner, report: messages.Report) 
         return
     if runner.state is RunnerState.DEREGISTERING:
         vacate(records, runner.allocation)
-    else:  # nobody asked it to go, so its successor would fare no better
-        _finish(records, runner.allocation, report.runner_reason, failed=runner.busy_at is None)
+        return
+    # GitHub drops idle runners after some minutes. One that goes at once was rejected.
+    lasted = records.now() - (runner.connected_at or records.now())
+    failed = runner.busy_at is None and lasted < _HEALTHY_IDLE
+    _finish(records, runner.allocation, report.runner_reason, failed)
 
 
 def _finish(records: Records, name: str, reason: str, failed: bool) -> None:
@@ -81,15 +117,17 @@ def note_busy(records: Records, name: str) -> None:
         return
     if runner.busy_at is None:
         records.change_runner(name, busy_at=records.now())
-        records.clear_trouble(pool_key(runner.pool), Fault.BROKEN)
-    if not runner.exited:
-        records.change_runner(name, state=RunnerState.BUSY, reason="")
+        if allocation := records.store.allocations.get(runner.allocation):
+            records.clear_trouble(pool_key(allocation.pool, allocation.host), Fault.BROKEN)
+    if not runner.exited and runner.job_ended_at is None:
+        records.change_runner(name, state=RunnerState.BUSY, reason="", stop_sent=False)
 
 
 def apply_job(records: Records, job: Job) -> None:
-    if job.runner in records.store.runners:
-        note_busy(records, job.runner)
-        records.change_runner(job.runner, job_id=job.id)
+    if runner := records.store.runners.get(job.runner):
+        note_busy(records, runner.name)
+        ended_at = records.now() if job.state is JobState.COMPLETED else None
+        records.change_runner(runner.name, job_id=job.id, job_ended_at=ended_at)
 
 
 def apply_observation(

@@ -2,7 +2,7 @@
 
 import time
 
-from runnerd.github.errors import Throttled
+from runnerd.github.errors import Resting, Throttled
 from runnerd.github.transport import Reply
 
 _FIRST_WAIT, _LONGEST_WAIT = 60.0, 3600.0
@@ -21,7 +21,7 @@ class Budget:
         if now < self._blocked_until:
             raise Throttled(f"GitHub's rate limit holds until {_clock(self._blocked_until)}")
         if not urgent and now < self._reset_at and self._remaining <= self._limit / 10:
-            raise Throttled(f"polling rests until {_clock(self._reset_at)} to spare the API quota")
+            raise Resting(f"polling rests until {_clock(self._reset_at)} to spare the API quota")
 
     def record(self, reply: Reply, now: float) -> None:
         """Raises Throttled if the reply is a rate limit's, which a 403 need not be."""

@@ -15,3 +15,7 @@ class Refused(GitHubError):
 
 class Throttled(GitHubError):
     """A rate limit. Nothing took effect."""
+
+
+class Resting(Throttled):
+    """Our own choice: what is left of the quota is kept for starting and ending runners."""

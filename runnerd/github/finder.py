@@ -12,7 +12,7 @@ import structlog
 from runnerd.config.github import Scope
 from runnerd.config.settings import Config
 from runnerd.github.client import Client
-from runnerd.github.errors import GitHubError, Refused
+from runnerd.github.errors import GitHubError, Refused, Resting
 from runnerd.github.ledger import Ledger
 from runnerd.github.payloads import REPOSITORY, Delivery, Run, parse_job, parse_run
 from runnerd.model import Job, JobState, Queue
@@ -82,20 +82,22 @@ class Finder:
     async def poll(self, scope: Scope) -> bool:
         """False if nothing could be read."""
         began = time.time()
+        listed: set[str] = set()
         try:
             repositories = await self._repositories(scope)
-            errors = await _errors_of(self._poll_repository(name) for name in repositories)
+            errors = await _errors_of(self._poll_repository(name, listed) for name in repositories)
         except GitHubError as error:
-            repositories, errors = [], [error]
+            errors = [error]
         self._ledger.prune(time.time())
 
         before = self.queues[scope.name]
-        # A repository that we may not read has no jobs for us. An outage says nothing.
+        # A repository that we may not read has no jobs for us. An outage says nothing, though
+        # once we know the queue, one run that cannot be read does not make us forget it.
         complete = all(isinstance(e, Refused) and e.status != 401 for e in errors)
         queue = self.queues[scope.name] = Queue(
-            polled_at=began if complete else before.polled_at,
+            polled_at=began if complete or (listed and before.polled_at) else before.polled_at,
             problem=str(errors[0]) if errors else "",
-            unreadable=bool(errors) and len(errors) >= len(repositories),
+            unreadable=not listed and not all(isinstance(e, Resting) for e in errors),
         )
         if queue.problem and (queue.problem.partition(", request")[0] not in before.problem):
             log.warning("cannot poll for jobs", scope=scope.name, reason=queue.problem)
@@ -109,7 +111,7 @@ class Finder:
             names += await self._client.get_all(f"/orgs/{org}/repos", org, _active_repositories)
         return list(dict.fromkeys(names))
 
-    async def _poll_repository(self, repository: str) -> None:
+    async def _poll_repository(self, repository: str, listed: set[str]) -> None:
         try:
             runs = await self._unfinished_runs(repository)
         except Refused as error:
@@ -122,6 +124,7 @@ class Finder:
                 'check the name, and that the credential has "Actions: read" on it',
                 error.status,
             ) from None
+        listed.add(repository)
         # A run that has left the lists may have finished, or only moved between pages.
         missing = {job.run_id for job in self._ledger.unfinished(repository)} - runs.keys()
         reads = (self._read_run(repository, id_, runs.get(id_)) for id_ in [*runs, *missing])
@@ -150,7 +153,7 @@ class Finder:
     async def _read_origin(self, repository: str, run_id: int) -> None:
         if not self._ledger.knows_origin(run_id) and self._unfinished(repository, run_id):
             path = f"/repos/{repository}/actions/runs/{run_id}"
-            run = await self._client.get(path, repository, parse_run)
+            run = await self._client.get(path, repository, parse_run, urgent=True)
             self._ledger.note_origin(run_id, run.origin)
 
     async def _read_jobs(self, repository: str, run_id: int) -> None:
@@ -179,7 +182,7 @@ class Finder:
 
     def _drop(self, jobs: Iterable[Job]) -> None:
         for job in jobs:
-            self._ledger.drop(job.id, time.time())
+            self._ledger.drop(job.id)
 
 
 def _each(key: str, parse: Callable[[Any], T]) -> Callable[[Any], list[T]]:

@@ -51,10 +51,10 @@ class Ledger:
                 self.jobs[job.id] = replace(job, origin=origin)
                 self._on_change(self.jobs[job.id])
 
-    def drop(self, job_id: int, now: float) -> None:
+    def drop(self, job_id: int) -> None:
         """GitHub no longer shows it. Unlike a completion, that can be undone."""
         if job := self.jobs.pop(job_id, None):
-            self._on_change(replace(job, state=JobState.COMPLETED, changed_at=now))
+            self._on_change(job)
 
     def unfinished(self, repository: str) -> list[Job]:
         return [

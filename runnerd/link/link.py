@@ -10,14 +10,13 @@ from typing import Any
 import structlog
 
 from runnerd.agent import messages
-from runnerd.link.channel import AccessError, Channel, LinkError, Transport
+from runnerd.link.channel import WAIT_AFTER_REFUSAL, AccessError, Channel, LinkError, Transport
 from runnerd.text import one_line
 
 log = structlog.get_logger()
 
 _START_TIMEOUT = 120  # login scripts can be very slow
 _LONGEST_WAIT = 60.0
-_WAIT_AFTER_REFUSAL = 900.0
 _STABLE = 60.0
 
 
@@ -53,7 +52,7 @@ class Link:
             except LinkError as error:
                 self._go_down(str(error))
                 wait = 1 if time.monotonic() - began > _STABLE else min(wait * 2, _LONGEST_WAIT)
-                await asyncio.sleep(_WAIT_AFTER_REFUSAL if isinstance(error, AccessError) else wait)
+                await asyncio.sleep(WAIT_AFTER_REFUSAL if isinstance(error, AccessError) else wait)
 
     async def connected(self) -> Channel:
         """Waits for the first attempt only. After that, a link that is down fails at once."""
@@ -96,9 +95,9 @@ class Link:
                 noise.append(f"no answer within {_START_TIMEOUT} s")
             except ValueError as error:
                 raise LinkError(f"its relay sent a bad frame: {error}") from None
-        if self._channel:
-            raise LinkError("the connection was lost")
-        raise LinkError("the relay did not start: " + one_line("\n".join(noise)))
+            if self._channel:
+                raise LinkError("the connection was lost")
+            raise LinkError("the relay did not start: " + one_line("\n".join(noise)))
 
     def _dispatch(self, frame: dict[str, Any]) -> None:
         if "event" in frame:

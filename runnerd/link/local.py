@@ -5,7 +5,7 @@ import contextlib
 import os
 import re
 import signal
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping, Sequence
 
 from runnerd.link.channel import SHELL, Channel, LinkError
 
@@ -13,24 +13,28 @@ from runnerd.link.channel import SHELL, Channel, LinkError
 # hold secrets.
 _KEPT = re.compile(
     r"PATH|LD_LIBRARY_PATH|HOME|USER|LOGNAME|LANG|TMPDIR|KRB5CCNAME|MODULEPATH"
-    r"|XDG_RUNTIME_DIR|DBUS_SESSION_BUS_ADDRESS|SLURM_CONF|SLURM_CONF_SERVER"
+    r"|XDG_RUNTIME_DIR|DBUS_SESSION_BUS_ADDRESS|SLURM_CONF|SLURM_CONF_SERVER|DOCKER_HOST"
     r"|SSL_CERT_(FILE|DIR)|(?i:(https?|no)_proxy)|(APPTAINER|SINGULARITY)_TMPDIR"
 )
 
 
+def connect() -> contextlib.AbstractAsyncContextManager[Channel]:
+    return spawn(SHELL, {name: text for name, text in os.environ.items() if _KEPT.fullmatch(name)})
+
+
 @contextlib.asynccontextmanager
-async def connect() -> AsyncIterator[Channel]:
+async def spawn(argv: Sequence[str], env: Mapping[str, str]) -> AsyncIterator[Channel]:
     try:
         process = await asyncio.create_subprocess_exec(
-            *SHELL,
+            *argv,
             stdin=asyncio.subprocess.PIPE,
             stdout=asyncio.subprocess.PIPE,
             stderr=asyncio.subprocess.STDOUT,
-            env={name: value for name, value in os.environ.items() if _KEPT.fullmatch(name)},
+            env=env,
             start_new_session=True,  # Ctrl-C is for the daemon alone
         )
     except OSError as error:
-        raise LinkError(f"cannot start bash: {error.strerror}") from None
+        raise LinkError(f"cannot start {argv[0]}: {error.strerror}") from None
     stdin, stdout = process.stdin, process.stdout
     assert stdin and stdout
     try:

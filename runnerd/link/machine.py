@@ -4,9 +4,9 @@ import asyncio
 import contextlib
 import functools
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import structlog
 
@@ -15,6 +15,7 @@ from runnerd.config.backends import LOCAL, BackendBase
 from runnerd.link import bootstrap, local
 from runnerd.link.channel import LinkError, Transport
 from runnerd.link.link import Link, RelayError
+from runnerd.link.openssh import OpenSsh
 
 log = structlog.get_logger()
 
@@ -22,13 +23,6 @@ _FILE_TIMEOUT = 30
 _REMOVE_TIMEOUT = 1300  # a workspace can hold a million files
 _FETCH_TIMEOUT = 2 * 3600
 _MARGIN = 15  # for the relay to report a timeout of its own
-
-
-class Listener(Protocol):
-    def on_report(self, allocation: str, report: messages.Report) -> None: ...
-
-    def on_machine_change(self, backend: str) -> None:
-        """A link went up or down, or an agent's process ended."""
 
 
 class Facts(NamedTuple):
@@ -50,11 +44,17 @@ class Result(NamedTuple):
 
 class Machine:
     def __init__(
-        self, backend: str, target: str, config: BackendBase, state_dir: Path, listener: Listener
+        self,
+        target: str,
+        config: BackendBase,
+        state_dir: Path,
+        on_report: Callable[[str, messages.Report], None],
+        on_change: Callable[[], None],
     ) -> None:
+        """`on_change` hears when the link goes up or down, and when an agent's process ends."""
         self.config = config
-        self._backend = backend
-        self._listener = listener
+        self._on_report = on_report
+        self._on_change = on_change
         self._watched: set[str] = set()
         self._must_watch = asyncio.Event()
         self._facts: Facts | None = None
@@ -97,11 +97,18 @@ class Machine:
     async def exists(self, path: str) -> bool:
         return bool(await self._link.call("exists", _FILE_TIMEOUT, path=path))
 
+    async def inventory(self, timeout: float, idle_mib: int) -> messages.Inventory:
+        args = {"timeout": timeout, "idle_mib": idle_mib}
+        text = await self._link.call("inventory", timeout + _MARGIN, **args)
+        return messages.decode_as(messages.Inventory, text)
+
+    async def expire_workspaces(self) -> None:
+        scratch_dir = await self.scratch_dir()
+        await self._link.call("expire_workspaces", _REMOVE_TIMEOUT, scratch_dir=scratch_dir)
+
     # The cache
 
-    async def pull_image(
-        self, engine: str, url: str, args: Sequence[str], max_age: float | None
-    ) -> str:
+    async def pull_image(self, engine: str, url: str, args: Sequence[str], max_age: float) -> str:
         return await self._fetch("pull", engine=engine, url=url, args=args, max_age=max_age)
 
     async def download_runner(self, url: str, sha256: str, token: str) -> str:
@@ -125,7 +132,7 @@ class Machine:
         await self._on_mailbox("order", allocation, order=messages.encode(order))
 
     async def collect_reports(self) -> None:
-        """Returns once the listener has had every report written so far."""
+        """Returns once `on_report` has had every report written so far."""
         await self._link.call("watch", _FILE_TIMEOUT, allocations=list(self._watched))
 
     async def agent_log(self, allocation: str) -> str:
@@ -141,7 +148,7 @@ class Machine:
 
     async def agent_script(self, allocation: str, launcher: str = "") -> str:
         facts = await self.facts()
-        paths = shlex.join([facts.agent, f"{facts.work_dir}/{allocation}"])
+        paths = shlex.join([facts.agent, "supervisor", f"{facts.work_dir}/{allocation}"])
         command = f"{launcher} {bootstrap.python_command(self.config.python)} {paths}"
         return bootstrap.agent_script(self.config.prologue, command.lstrip())
 
@@ -153,7 +160,7 @@ class Machine:
         return set(await self._link.call("alive", _FILE_TIMEOUT, allocations=allocations))
 
     async def end_agent(self, allocation: str) -> None:
-        await self._link.call("end", 3 * _FILE_TIMEOUT, allocation=allocation)
+        await self._link.call("end", _REMOVE_TIMEOUT, allocation=allocation)
 
     async def _on_mailbox(self, op: str, allocation: str, **args: Any) -> Any:
         return await self._link.call(op, _FILE_TIMEOUT, allocation=allocation, **args)
@@ -167,26 +174,27 @@ class Machine:
 
     def _on_event(self, event: dict[str, Any]) -> None:
         if event["event"] == "report":
-            self._on_report(event["allocation"], event["report"])
+            self._pass_on(event["allocation"], event["report"])
             return
         if event["event"] == "hello":
             self._facts = Facts(*(event[name] for name in Facts._fields))
             self._must_watch.set()
-        self._listener.on_machine_change(self._backend)
+        self._on_change()
 
-    def _on_report(self, allocation: str, text: str) -> None:
+    def _pass_on(self, allocation: str, text: str) -> None:
         try:
-            report = messages.decode(text)
+            report = messages.decode_as(messages.Report, text)
         except ValueError as error:
             log.warning("unreadable report", allocation=allocation, reason=str(error))
-            return
-        if isinstance(report, messages.Report):
-            self._listener.on_report(allocation, report)
+        else:
+            self._on_report(allocation, report)
 
 
 def _transport(target: str, config: BackendBase) -> Transport:
     if target == LOCAL:
         return local.connect
+    if config.ssh_client == "openssh":
+        return OpenSsh(target, config.ssh_config)
     from runnerd.link import ssh  # asyncssh takes 10 MiB
 
     return functools.partial(ssh.connect, target, config.ssh_config)

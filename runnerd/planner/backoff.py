@@ -6,6 +6,7 @@ from runnerd.model import Fault, Trouble
 _WAITS = {
     Fault.UNAVAILABLE: (2.0, 60.0),
     Fault.BROKEN: (10.0, 900.0),  # each try costs GPU time
+    Fault.UNFIT: (300.0, 3600.0),
     Fault.REFUSED: (900.0, 900.0),  # only a person can mend it
 }
 

@@ -1,92 +1,96 @@
-"""Whether a pool may have another allocation, and on which host."""
+"""Whether a pool may have another allocation, and where."""
 
 from collections import Counter
 from typing import NamedTuple
 
 from runnerd.config.backends import HostsBackend
-from runnerd.model import AllocationState, Fault, Request, pool_key, scope_key
+from runnerd.config.pools import Pool
+from runnerd.model import AllocationState, Fault, Request, pool_key, quarantined_nodes, scope_key
+from runnerd.planner.placement import HostLedger, Misfit
 from runnerd.planner.routing import Route
 from runnerd.planner.snapshot import Draft
 
 
 class Obstacle(NamedTuple):
     reason: str
-    full_hosts: tuple[str, ...] = ()  # where a freed slot would remove it
+    crowded: tuple[tuple[str, Misfit], ...] = ()  # hosts where ending something of ours would help
 
 
 class Capacity:
+    """A pool fails, backs off and is tried again on each host separately."""
+
     def __init__(self, draft: Draft) -> None:
         self._draft = draft
         self._config = draft.snapshot.config
+        self._ledger = HostLedger(draft)
         self._in_pool: Counter[str] = Counter()
-        self._on_host: Counter[tuple[str, str]] = Counter()
-        self._asking: set[str] = set()  # pools with a request that has no answer yet
+        # By pool_key:
+        self._asking: set[str] = set()  # a request has no answer yet
         self._accepted: set[str] = set()
-        self._on_trial: set[str] = set()  # pools with an allocation that has run no job yet
+        self._on_trial: set[str] = set()  # an allocation has run no job yet
 
         busy = {r.allocation for r in draft.snapshot.runners.values() if r.busy_at is not None}
         for allocation in draft.snapshot.allocations.values():
+            key = pool_key(allocation.pool, allocation.host)
             self._in_pool[allocation.pool] += 1
-            self._on_host[allocation.backend, allocation.host] += 1
             if allocation.state is AllocationState.REQUESTED:
-                self._asking.add(allocation.pool)
+                self._asking.add(key)
             elif allocation.handle:
-                self._accepted.add(allocation.pool)
+                self._accepted.add(key)
             if allocation.name not in busy:
-                self._on_trial.add(allocation.pool)
+                self._on_trial.add(key)
 
     def reserve(self, route: Route) -> Request | Obstacle | None:
         """None means that the room is there, but that the request has to wait its turn."""
-        name = route.pool
-        pool = self._config.pools[name]
-        if reason := self.scope_obstacle(route.scope) or self._pool_obstacle(name):
+        name, pool = route.pool, self._config.pools[route.pool]
+        if reason := self._draft.held_back(scope_key(route.scope)):
             return Obstacle(reason)
         if (queue := self._draft.snapshot.queues.get(route.scope)) and queue.unreadable:
             return Obstacle(queue.problem)  # it may well have been cancelled meanwhile
-        host = self._place(name)
-        if isinstance(host, Obstacle):
-            return host
+        if self._in_pool[name] >= pool.max_runners:
+            return Obstacle(f"pool {name} is full (max_runners = {pool.max_runners})")
+        request = self._place(name, pool)
+        if isinstance(request, Obstacle):
+            return request
+
         # One request goes ahead alone, so that a wrong partition is refused just once.
-        must_wait = name in self._asking and name not in self._accepted
+        key = pool_key(name, request.host)
+        must_wait = key in self._asking and key not in self._accepted
         self._in_pool[name] += 1
-        self._on_host[pool.backend, host] += 1
-        self._asking.add(name)
-        self._on_trial.add(name)
-        return None if must_wait else Request(name, host)
+        self._ledger.book(request.host, request.leases, pool.gpus == "all")
+        self._asking.add(key)
+        self._on_trial.add(key)
+        return None if must_wait else request
 
-    def scope_obstacle(self, scope: str) -> str:
-        trouble = self._draft.snapshot.troubles.get(scope_key(scope))
-        return trouble.reason if trouble and not self._draft.has_come(trouble.retry_at) else ""
-
-    def _pool_obstacle(self, name: str) -> str:
-        limit = self._config.pools[name].max_runners
-        if name in self._draft.failing:
-            return f"pool {name} is held back: {self._draft.failing[name]}"
-        if trouble := self._draft.snapshot.troubles.get(pool_key(name)):
-            trying = self._on_trial if trouble.fault is Fault.BROKEN else self._asking
-            if not self._draft.has_come(trouble.retry_at) or name in trying:
-                return f"pool {name} is held back: {trouble.reason}"
-        if self._in_pool[name] >= limit:
-            return f"pool {name} is full (max_runners = {limit})"
-        return ""
-
-    def _place(self, name: str) -> str | Obstacle:
-        """The least used host with a free slot. Other backends do their own placing."""
-        pool = self._config.pools[name]
+    def _place(self, name: str, pool: Pool) -> Request | Obstacle:
         backend = self._config.backends[pool.backend]
-        down = self._draft.snapshot.unreachable
-        machines = self._config.machines_of(pool)
-        reachable = [machine for machine in machines if (pool.backend, machine) not in down]
-        if not reachable:
-            return Obstacle("; ".join(down[pool.backend, machine] for machine in machines))
-        if not isinstance(backend, HostsBackend):
-            return ""
-        free = [
-            host.ssh
-            for host in backend.hosts
-            if host.ssh in reachable
-            and (host.slots is None or self._on_host[pool.backend, host.ssh] < host.slots)
-        ]
-        if not free:
-            return Obstacle(f"no host of pool {name} has a free slot", tuple(reachable))
-        return min(free, key=lambda host: self._on_host[pool.backend, host])
+        if not isinstance(backend, HostsBackend):  # it does its own placing
+            if reason := self._objection(name, pool, ""):
+                return Obstacle(reason)
+            nodes = quarantined_nodes(self._draft.snapshot.troubles, pool.backend)
+            avoid = tuple(node for node, trouble in nodes if self._draft.held_back(trouble.name))
+            return Request(name, avoid=avoid)
+
+        misfits: dict[str, Misfit] = {}
+        hosts = [host for host in backend.hosts if host.ssh in self._config.places_of(pool)]
+        for host in sorted(hosts, key=lambda host: self._ledger.load[host.ssh]):
+            reason = self._objection(name, pool, host.ssh)
+            answer = Misfit(reason) if reason else self._ledger.fit(pool, host)
+            if not isinstance(answer, Misfit):
+                return Request(name, host.ssh, answer)
+            misfits[host.ssh] = answer
+        crowded = [host for host, misfit in misfits.items() if misfit.crowded]
+        if crowded and pool.gpus not in (0, 1):
+            crowded = [self._ledger.hold(crowded, pool)]
+        reason = "; ".join(misfits[host.ssh].reason for host in hosts)
+        return Obstacle(reason, tuple((host, misfits[host]) for host in crowded))
+
+    def _objection(self, name: str, pool: Pool, place: str) -> str:
+        if problem := self._draft.snapshot.unreachable.get((pool.backend, place)):
+            return problem
+        key = pool_key(name, place)
+        reason = self._draft.failing.get(key) or self._draft.held_back(key)
+        if trouble := self._draft.snapshot.troubles.get(key):  # after the wait, one trial at a time
+            trying = self._on_trial if trouble.fault is Fault.BROKEN else self._asking
+            reason = reason or (trouble.reason if key in trying else "")
+        return reason and f"{key} is held back: {reason}"

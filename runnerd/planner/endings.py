@@ -14,6 +14,7 @@ from runnerd.model import (
     Runner,
     RunnerState,
     Stop,
+    pool_key,
 )
 from runnerd.planner.snapshot import Draft, Snapshot
 
@@ -21,6 +22,7 @@ from runnerd.planner.snapshot import Draft, Snapshot
 REST_LAG = 30.0
 # An agent enforces the timeouts itself. The daemon steps in only if it clearly has not.
 _OVERDUE = 600.0
+_EXIT_GRACE = 30.0  # for a runner to exit by itself after its job
 
 
 def end_what_is_over(draft: Draft) -> None:
@@ -43,17 +45,21 @@ def _end_runner(draft: Draft, runner: Runner) -> None:
         if runner.registered:
             draft.end(runner, Deregister(runner.name, runner.reason))
         elif not runner.exited and not runner.stop_sent:
-            draft.end(runner, Stop(runner.name))
+            draft.end(runner, Stop(runner.name, job_over=runner.job_ended_at is not None))
         elif runner.exited and not took_unknown_job(draft.snapshot, runner):
             draft.end(runner, Close(runner.name))
         draft.ending.add(runner.name)
     elif runner.state is RunnerState.REGISTERING and runner.name not in draft.snapshot.working:
         draft.end(runner, Deregister(runner.name, "its registration was interrupted"))
+    elif runner.job_ended_at is not None and draft.has_come(runner.job_ended_at + _EXIT_GRACE):
+        draft.end(runner, Deregister(runner.name, "it did not exit after its job"))
 
     allocation = draft.snapshot.allocations.get(runner.allocation)
     if runner.exited or allocation is None or allocation.state is AllocationState.RELEASING:
         return
-    if runner.state is RunnerState.IDLE and runner.connected_at is not None:
+    # Out of our sight, it may have taken a job.
+    is_idle = runner.state is RunnerState.IDLE and allocation.presence is Presence.PRESENT
+    if is_idle and runner.connected_at is not None:
         if draft.has_come(runner.connected_at + allocation.idle_timeout):
             draft.end(runner, Deregister(runner.name, "no job came within idle_timeout"))
         elif runner.pool not in draft.snapshot.config.pools:
@@ -66,12 +72,16 @@ def _end_runner(draft: Draft, runner: Runner) -> None:
 def _end_allocation(draft: Draft, allocation: Allocation) -> None:
     if allocation.name in draft.ending:
         return
-    if allocation.backend not in draft.snapshot.config.backends:
-        draft.ending.add(allocation.name)  # out of reach; its agent keeps its own deadlines
+    if not draft.snapshot.config.has(allocation.place):
+        # It is out of reach, but its agent keeps its own deadlines.
+        draft.ending.add(allocation.name)
+        lifetime = allocation.start_window + allocation.idle_timeout + allocation.job_timeout
+        if draft.has_come((allocation.ready_at or allocation.created_at) + lifetime + _OVERDUE):
+            draft.act(allocation, Release(allocation.name, "its machine left the config"))
     elif release := _release(draft, allocation):
         draft.end(allocation, release)
         if release.failed:
-            draft.failing[allocation.pool] = release.reason
+            draft.failing[pool_key(allocation.pool, allocation.host)] = release.reason
 
 
 def _release(draft: Draft, allocation: Allocation) -> Release | None:

@@ -1,6 +1,5 @@
 """Matching queued jobs to supply, and acting on the difference."""
 
-from collections import Counter
 from collections.abc import Callable
 from itertools import chain
 
@@ -86,13 +85,14 @@ class Matcher:
 
     def _claim_allocation(self, job: Job, route: Route) -> str | None:
         supply, pool = self._supply, route.pool
-        obstacle = self._capacity.scope_obstacle(route.scope)
-        # Hardware waits out GitHub's hiccups, but not a missing permission.
-        if obstacle and self._snapshot.troubles[scope_key(route.scope)].fault is Fault.REFUSED:
-            return None
-        if supply.ready[pool]:
+        obstacle = self._draft.held_back(scope_key(route.scope))
+        refused = (
+            obstacle and self._snapshot.troubles[scope_key(route.scope)].fault is Fault.REFUSED
+        )
+        # Hardware waits out GitHub's hiccups. After a refusal it gets one try, and is given back.
+        if supply.ready[pool] and not (refused and supply.ready[pool][0].runners):
             allocation = supply.ready[pool].popleft()
-            if not obstacle:
+            if refused or not obstacle:
                 self._draft.act(allocation, Register(allocation.name, route.scope))
             return obstacle or _describe(allocation)
         if supply.emptying[pool]:
@@ -106,7 +106,7 @@ class Matcher:
 
     def _request(self, waiting: list[Demand]) -> None:
         obstacles: dict[Route, Obstacle] = {}  # nothing frees up within a pass
-        vacating = self._slots_being_vacated()
+        vacating = self._being_vacated()
         for job, routes in waiting:
             for route in routes:
                 answer = obstacles.get(route) or self._capacity.reserve(route)
@@ -122,26 +122,27 @@ class Matcher:
                 self._reasons[job.id] = "; ".join(reasons)
                 any(self._make_room(route, obstacles[route], vacating) for route in routes)
 
-    def _slots_being_vacated(self) -> Counter[tuple[str, str]]:
+    def _being_vacated(self) -> list[Allocation]:
         ending = (a for a in self._snapshot.allocations.values() if a.name in self._draft.ending)
         spare = chain(*self._supply.ready.values(), *self._supply.emptying.values())
-        return Counter((a.backend, a.host) for a in chain(ending, spare))
+        return [allocation for allocation in chain(ending, spare) if allocation.host]
 
-    def _make_room(
-        self, route: Route, obstacle: Obstacle, vacating: Counter[tuple[str, str]]
-    ) -> bool:
-        """Have another pool's idle runner give up its slot, unless one is being freed anyway."""
-        backend = self._snapshot.config.pools[route.pool].backend
-        hosts = [(backend, host) for host in obstacle.full_hosts]
-        if not hosts:
+    def _make_room(self, route: Route, obstacle: Obstacle, vacating: list[Allocation]) -> bool:
+        """Have another pool's idle runner give up its place, unless one is being freed anyway."""
+        if not obstacle.crowded:
             return False
-        if host := next((host for host in hosts if vacating[host]), None):
-            vacating[host] -= 1
+        crowded = dict(obstacle.crowded)
+
+        def is_in_the_way(allocation: Allocation) -> bool:
+            misfit = crowded.get(allocation.host)
+            return misfit is not None and (bool(allocation.leases) or not misfit.lacks_gpus)
+
+        if leaving := next(filter(is_in_the_way, vacating), None):
+            vacating.remove(leaving)
             return True
         for runners in self._supply.runners.values():
             for runner in self._supply.idle_among(runners):
-                allocation = self._snapshot.allocations[runner.allocation]
-                if (allocation.backend, allocation.host) in hosts:
+                if is_in_the_way(self._snapshot.allocations[runner.allocation]):
                     runners.remove(runner)
                     reason = f"it gave way to a job of pool {route.pool}"
                     self._draft.act(runner, Deregister(runner.name, reason))

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 from runnerd.config.settings import Config
-from runnerd.model import Action, Allocation, Job, Queue, Runner, Trouble
+from runnerd.model import Action, Allocation, Inventory, Job, Place, Queue, Runner, Trouble
 
 
 @dataclass(frozen=True)
@@ -15,7 +15,8 @@ class Snapshot:
     runners: Mapping[str, Runner]
     queues: Mapping[str, Queue]  # by scope
     troubles: Mapping[str, Trouble]
-    unreachable: Mapping[tuple[str, str], str]  # (backend, machine) -> why
+    unreachable: Mapping[Place, str]  # why
+    inventories: Mapping[Place, Inventory]
     working: Collection[str]  # allocations and runners with an action under way
 
 
@@ -34,7 +35,7 @@ class Draft:
         self.now = now
         self.plan = Plan()
         self.ending: set[str] = set()  # allocations and runners that are no supply any more
-        self.failing: dict[str, str] = {}  # pools whose failure is not on record yet -> why
+        self.failing: dict[str, str] = {}  # by pool_key: failures that are not on record yet
 
     def has_come(self, moment: float) -> bool:
         """If it has not, the plan asks for another pass at that moment."""
@@ -43,6 +44,11 @@ class Draft:
         if self.plan.wake_at is None or moment < self.plan.wake_at:
             self.plan.wake_at = moment
         return False
+
+    def held_back(self, key: str) -> str:
+        """Why that pool, scope or hardware must not be used yet, if so."""
+        trouble = self.snapshot.troubles.get(key)
+        return trouble.reason if trouble and not self.has_come(trouble.retry_at) else ""
 
     def can_act_on(self, record: Allocation | Runner) -> bool:
         return record.name not in self.snapshot.working and self.has_come(record.retry_at)

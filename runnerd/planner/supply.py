@@ -20,6 +20,13 @@ class Supply:
         self.emptying: dict[str, deque[Allocation]] = defaultdict(deque)
         self.pending: dict[str, deque[Allocation]] = defaultdict(deque)
 
+        # Another host can serve the job meanwhile. In Slurm's queue, waiting is better.
+        cut_off = {
+            name
+            for name, allocation in snapshot.allocations.items()
+            if allocation.host and allocation.place in snapshot.unreachable
+        }
+        lost = draft.ending | cut_off
         emptying = set()
         for runner in snapshot.runners.values():
             route = Route(runner.pool, runner.scope)
@@ -28,12 +35,12 @@ class Supply:
             elif runner.busy_at is None and not runner.exited:
                 if runner.name in draft.ending:
                     emptying.add(runner.allocation)
-                elif runner.allocation not in draft.ending and runner.state is not RunnerState.BUSY:
+                elif runner.allocation not in lost and runner.state is not RunnerState.BUSY:
                     self.runners[route].append(runner)
 
         # Oldest first: it has the best place in Slurm's queue.
         for allocation in sorted(snapshot.allocations.values(), key=lambda a: a.created_at):
-            if allocation.name in draft.ending:
+            if allocation.name in lost:
                 continue
             if allocation.state is AllocationState.READY:
                 self.ready[allocation.pool].append(allocation)

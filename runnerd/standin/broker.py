@@ -173,10 +173,11 @@ class Broker:
     async def _register(self, request: web.Request) -> web.Response:
         scope = self.registration_tokens.get(_bearer(request))
         body = await request.json()
-        if scope is None or not body["ephemeral"]:
+        if scope is None:
             raise web.HTTPForbidden
         labels = [label["name"] for label in body["labels"]]
         runner = self._world.register(scope, body["name"], labels, body["group_id"])
+        runner.ephemeral = body["ephemeral"]
         authorization = {
             "authorization_url": self._base + "token",
             "server_url": self._base,

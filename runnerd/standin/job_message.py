@@ -32,6 +32,8 @@ def job_message(job: Job, base: str) -> Json:
         "jobId": job.guid,
         "jobName": "job",
         "jobDisplayName": job.name,
+        "jobContainer": _template(job.container),
+        "jobServiceContainers": _template(job.services),
         "resources": {
             "endpoints": [
                 {"name": "SystemVssConnection", "url": base, "authorization": authorization}
@@ -54,14 +56,26 @@ def _event(run: Run) -> Json:
 
 
 def _step(number: int, step: Step) -> Json:
+    if step.uses.startswith("docker://"):
+        reference = {"type": "containerRegistry", "image": step.uses.removeprefix("docker://")}
+    elif step.uses:
+        reference = {"type": "repository", "repositoryType": "self", "path": step.uses}
+    else:
+        reference = {"type": "script"}
     return {
         "type": "action",
         "id": str(uuid.uuid4()),
         "name": f"step_{number}",
-        "reference": {"type": "script"},
+        "reference": reference,
         "condition": step.condition,
-        "inputs": {"type": 2, "map": [{"key": "script", "value": step.script}]},
+        "inputs": _template(step.inputs if step.uses else {"script": step.script, **step.inputs}),
     }
+
+
+def _template(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {"type": 2, "map": [{"key": k, "value": _template(v)} for k, v in value.items()]}
+    return {"type": 1, "seq": list(map(_template, value))} if isinstance(value, list) else value
 
 
 def _context(value: Any) -> Any:

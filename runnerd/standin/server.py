@@ -144,11 +144,13 @@ def _json(text: str | None) -> Any:
 
 
 @contextlib.asynccontextmanager
-async def serving(repositories: Sequence[str], port: int = 0) -> AsyncIterator[StandIn]:
+async def serving(
+    repositories: Sequence[str], address: tuple[str, int] = ("127.0.0.1", 0)
+) -> AsyncIterator[StandIn]:
     """config.sh drops the port from the URL that it is given, so it needs port 80."""
-    with socket.create_server(("127.0.0.1", port)) as listener:
-        port = listener.getsockname()[1]
-        github = StandIn(f"http://127.0.0.1:{port}".removesuffix(":80"), repositories)
+    with socket.create_server(address) as listener:
+        host, port = listener.getsockname()
+        github = StandIn(f"http://{host}:{port}".removesuffix(":80"), repositories)
         runner = web.AppRunner(
             github.application(), access_log=None, handler_cancellation=True, shutdown_timeout=0.1
         )

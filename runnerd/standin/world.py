@@ -30,8 +30,10 @@ class Run:
 
 @dataclass(eq=False)
 class Step:
-    script: str
+    script: str = ""
     condition: str = "success()"
+    uses: str = ""  # instead of a script: "./path" or "docker://image"
+    inputs: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(eq=False)
@@ -44,6 +46,8 @@ class Job:
     status: str = "queued"
     conclusion: str | None = None
     runner: "Runner | None" = field(default=None, repr=False)
+    container: dict[str, Any] | None = None  # as in a workflow, and so is `services`
+    services: dict[str, Any] | None = None
     log: str = ""
     guid: str = field(default_factory=lambda: str(uuid.uuid4()))
     created_at: float = field(default_factory=time.time)
@@ -57,6 +61,7 @@ class Runner:
     name: str
     labels: list[str]
     group: int = 1
+    ephemeral: bool = True
     online: bool = False
     job: Job | None = None
     client_id: str = field(default_factory=lambda: str(uuid.uuid4()))
@@ -139,8 +144,10 @@ class World:
         if job.status == "completed":  # after a killed worker, the listener reports too
             return
         job.conclusion = conclusion
-        if job.runner:
-            self.remove(job.runner)  # as GitHub does with a one-job runner
+        if job.runner and job.runner.ephemeral:
+            self.remove(job.runner)
+        elif job.runner:
+            job.runner.job = None
         self.set_status(job, "completed")
         for later in job.then if conclusion == "success" else ():
             self._show(later)

@@ -1,5 +1,6 @@
 """From a queued job to nothing left, on this machine, with the simulated runner."""
 
+import json
 import os
 import signal
 
@@ -89,7 +90,7 @@ async def test_pools_share_a_hosts_slots(runnerd, tmp_path):
     jobs = [runnerd.queue(first.step)]
     await runnerd.until(first.reached)
     jobs.append(runnerd.queue(labels=["other"]))
-    await runnerd.until(lambda: "has a free slot" in str(runnerd.status("jobs")))
+    await runnerd.until(lambda: "has no free slot" in str(runnerd.status("jobs")))
     first.open()
     await runnerd.finish(*jobs)
 
@@ -215,6 +216,32 @@ async def test_new_runner_release_is_picked_up(runnerd, github):
     await runnerd.start()
     await runnerd.finish(new := runnerd.queue("cat ../bin/version"))
     assert (old.log, new.log) == ("1", "second")
+
+
+async def test_runner_that_a_purge_has_damaged_is_fetched_anew_beside_the_one_in_use(runnerd, gate):
+    await runnerd.start()
+    running = runnerd.queue(gate.step, "test -e ../bin/simulated.py")
+    await runnerd.until(gate.reached)
+    next(runnerd.work_dir.glob("cache/runner-*/bin/version")).unlink()
+    later = runnerd.queue("cat ../bin/version")
+    await runnerd.until(lambda: later.conclusion)
+    gate.open()
+    await runnerd.finish(running, later)
+    assert len(list(runnerd.work_dir.glob("cache/runner-*"))) == 2
+
+
+async def test_job_on_another_login_node_is_not_taken_for_dead(runnerd, gate):
+    await runnerd.start()
+    job = runnerd.queue(gate.step)
+    await runnerd.until(gate.reached)
+    await runnerd.stop()
+    for path in runnerd.work_dir.glob("*/process-*"):
+        pid, started, _, _ = json.loads(path.read_text())
+        path.write_text(json.dumps([pid, started, "another boot", "login2"]))
+    await runnerd.start()
+    await runnerd.until(lambda: runnerd.status("allocations")[0]["presence"] == "present")
+    gate.open()
+    await runnerd.finish(job)
 
 
 async def test_no_secret_reaches_logs_state_or_the_job(runnerd, github):

@@ -1,7 +1,6 @@
 """Pulling images and running in them, with real engines, a real registry and the real runner."""
 
 import os
-import socket
 
 import pytest
 
@@ -55,32 +54,23 @@ async def test_singularity_ce_runs_a_pulled_image(runnerd, start, oras_image):
     await runnerd.finish(runnerd.queue("test -d /.singularity.d"))
 
 
-class TestRegistrationToken:
-    @pytest.fixture
-    def github_port(self):
-        try:
-            socket.create_server(("127.0.0.1", 80)).close()
-        except OSError:
-            parts.unavailable("config.sh needs port 80; `make test` frees it in a namespace")
-        return 80
+@pytest.mark.parametrize("github_address", ["port 80"], indirect=True)
+async def test_config_sh_registers_a_runner_that_ends_with_or_without_a_job(
+    runnerd, github, start, tmp_path
+):
+    image = images.build_sandbox(tmp_path / "image", for_config_sh=True)
+    await start({"image": image}, registration="token", idle_timeout="3s")
+    job = runnerd.queue("env; grep -a '' /proc/[0-9]*/environ /proc/[0-9]*/cmdline || true")
+    await runnerd.finish(job)
+    assert job.runner.labels == ["box"]
+    assert not runnerd.calls("POST", "/generate-jitconfig")
+    (token,) = github.broker.registration_tokens
+    assert "RUNNERD_ALLOCATION" in job.log
+    assert token not in job.log + runnerd.log
 
-    # One test, as only one can have the port.
-    async def test_config_sh_registers_a_runner_that_ends_with_or_without_a_job(
-        self, runnerd, github, start, tmp_path
-    ):
-        image = images.build_sandbox(tmp_path / "image", for_config_sh=True)
-        await start({"image": image}, registration="token", idle_timeout="3s")
-        job = runnerd.queue("env; grep -a '' /proc/[0-9]*/environ /proc/[0-9]*/cmdline || true")
-        await runnerd.finish(job)
-        assert job.runner.labels == ["box"]
-        assert not runnerd.calls("POST", "/generate-jitconfig")
-        (token,) = github.broker.registration_tokens
-        assert "RUNNERD_ALLOCATION" in job.log
-        assert token not in job.log + runnerd.log
-
-        runnerd.world.choose = lambda runner, jobs: None
-        job = runnerd.queue()
-        await runnerd.until(lambda: len(runnerd.world.registered) == 2)
-        runnerd.world.cancel(job)
-        await runnerd.nothing_left()
-        assert runnerd.endings("runner")[-1] == "no job came within idle_timeout"
+    runnerd.world.choose = lambda runner, jobs: None
+    job = runnerd.queue()
+    await runnerd.until(lambda: len(runnerd.world.registered) == 2)
+    runnerd.world.cancel(job)
+    await runnerd.nothing_left()
+    assert runnerd.endings("runner")[-1] == "no job came within idle_timeout"

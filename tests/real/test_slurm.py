@@ -9,6 +9,7 @@ import signal
 import pytest
 
 from tests.harness import REPOSITORY
+from tests.testbed.gpu_tools import NvidiaSmi, amd_smi
 
 GPU = ["self-hosted", "linux", "mi250x"]
 CPU = ["self-hosted", "linux"]
@@ -275,3 +276,39 @@ async def test_prologue_that_fails_on_the_node_is_quoted(runnerd, site):
     await runnerd.until(lambda: runnerd.states("pools")[0] == "retrying")
     assert "module-that-is-not-there: command not found" in runnerd.status("pools")[0]["reason"]
     assert not runnerd.calls("POST")
+
+
+async def test_workflows_container_runs_under_apptainer_with_its_one_gpu(
+    runnerd, site, sif, tmp_path
+):
+    tool = NvidiaSmi(tmp_path / "tools", 4)
+    site.backend["prologue"] += f"; PATH={tool.directory}:$PATH"
+    name = "nvidia/cuda:12.4.0-devel-ubuntu22.04"
+    site.gpu["slurm"]["gpu_type"] = "a100"
+    site.gpu |= {
+        "container": None,
+        "allow_unconfined": True,
+        "job_containers": {"engine": "apptainer", "images": {name: sif}},
+    }
+    await site.start()
+    job = runnerd.queue(
+        'test -d /.singularity.d; echo "[$CUDA_VISIBLE_DEVICES] $RUNNERD_GPUS"', labels=GPU
+    )
+    job.container = {"image": name}
+    await site.finish(job)
+    assert f"[0] {tool.ids[0]}" in job.log
+
+
+async def test_node_that_fails_its_probe_is_avoided(runnerd, site, tmp_path):
+    NvidiaSmi(tmp_path / "nvidia", 4).fail("echo 'GPU is lost'; exit 15")
+    amd_smi(tmp_path / "amd")
+    site.backend["prologue"] += f"; PATH={tmp_path}/$SLURMD_NODENAME:$PATH"
+    site.gpu["slurm"]["gpu_type"] = None
+    await site.start()
+    job = runnerd.queue('echo "node=$SLURMD_NODENAME"', labels=GPU)
+    await site.finish(job)
+    assert "node=amd" in job.log
+    assert len(runnerd.world.registered) == 1
+    (node,) = runnerd.status("hosts")
+    assert (node["name"], node["state"]) == ("nvidia", "quarantined")
+    assert "GPU is lost" in node["reason"]

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from tests.testbed.parts import free_port, is_listening, program, run, server, wait_for
 
-_PROGRAMS = "bash sh cat chmod env find grep ls mkdir setsid sleep touch"
+_PROGRAMS = "bash sh cat chmod chown cp env find grep ls mkdir setsid sleep tail touch"
 _LIBRARIES = "libstdc++ libssl libz libdl libpthread librt"
 # What config.sh needs beyond that.
 _SETUP_PROGRAMS = "dirname id ldconfig ldd uname"
@@ -33,6 +33,8 @@ def build_sandbox(root, for_config_sh=False):
         (root / name).symlink_to(f"usr/{name}")
     for name in ("dev", "etc", "proc", "sys", "tmp", "var/tmp"):
         (root / name).mkdir(parents=True)
+    (root / "tmp").chmod(0o1777)
+    root.chmod(0o755)
     for name in ("passwd", "group"):
         (root / "etc" / name).touch()
     dynamic = [file for file in files if Path(file).name not in ("ldd", "ldconfig")]
@@ -52,7 +54,7 @@ class Registry:
         """How many of this image's blobs were served."""
         return len(re.findall(rf'"GET /v2/{name}/blobs/', self.log.read_text()))
 
-    def push_oci(self, root, name):
+    def push_oci(self, root, name, entry_point=None):
         """As `docker push` would."""
         layer = io.BytesIO()
         with tarfile.open(fileobj=layer, mode="w") as tar:
@@ -60,7 +62,7 @@ class Registry:
         config = {
             "os": "linux",
             "architecture": run("dpkg", "--print-architecture").strip(),
-            "config": {"Env": ["PATH=/usr/bin"]},
+            "config": {"Env": ["PATH=/usr/bin"], "Entrypoint": entry_point},
             "rootfs": {"type": "layers", "diff_ids": [_digest(layer.getvalue())]},
         }
         manifest = {

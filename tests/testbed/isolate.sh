@@ -2,22 +2,44 @@
 # Runs a command with loopback as its only network, and ends whatever it leaves running.
 # That also frees port 80 for config.sh, and hides the test cluster from other users.
 # Where namespaces are not allowed, the command runs as it is.
+#
+# Started by root, it adds a private Docker engine, and runs the command as $TEST_USER if set.
 set -euo pipefail
 PATH=$PATH:/usr/sbin:/sbin
 
-if [[ ${1-} == --inside ]]; then
-    shift
+start_docker() {
+    engine=$(mktemp -d /tmp/dockerd.XXXXXX)
+    chmod 755 "$engine"
+    echo "{\"deprecated-key-path\": \"$engine/key.json\"}" >"$engine/daemon.json"
+    mount -t tmpfs none /run # so that it meets no other engine's sockets
+    export TEST_DOCKER_HOST=unix://$engine/sock
+    dockerd --host "$TEST_DOCKER_HOST" --group "$(id -gn "$user")" --pidfile "$engine/pid" \
+        --data-root "$engine/data" --exec-root /run/docker --config-file "$engine/daemon.json" \
+        --iptables=false --bridge=none --ip-forward=false --ip-masq=false \
+        --cgroup-parent=runnerd-test >"$engine/log" 2>&1 &
+    trap 'kill $! && wait $! || true; umount -q "$engine/data" || true; rm -rf "$engine"' EXIT
+}
+
+if [[ ${1-} == --inside || ${1-} == --try ]]; then
     ip link set lo up
     ip address add 127.0.0.2/8 dev lo # with one address, glibc resolves no host name
     echo 0 >/proc/sys/net/ipv4/ip_unprivileged_port_start
+    [[ $1 == --inside ]] || exit 0
+    shift
     # This shell stays as process 1, to reap orphans.
-    setpriv --inh-caps=-all --ambient-caps=-all "$@"
+    if [[ $(id -u) == 0 ]]; then
+        user=${TEST_USER:-root}
+        ! command -v dockerd >/dev/null || start_docker
+        runuser --user "$user" -- "$@"
+    else
+        setpriv --inh-caps=-all --ambient-caps=-all "$@"
+    fi
     exit
 fi
 
 unshare=(unshare --net --pid --fork --mount-proc --kill-child)
 [[ $(id -u) == 0 ]] || unshare+=(--map-current-user --keep-caps)
-if "${unshare[@]}" "$0" --inside true 2>/dev/null; then
+if "${unshare[@]}" "$0" --try 2>/dev/null; then
     exec "${unshare[@]}" "$0" --inside "$@"
 fi
 exec "$@"

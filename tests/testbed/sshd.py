@@ -1,4 +1,4 @@
-"""A real sshd that lets this user in, with an ssh_config that calls it `box`."""
+"""A real sshd that lets this user in, with an ssh_config that gives it a name."""
 
 import contextlib
 import getpass
@@ -30,17 +30,18 @@ class Sshd:
 
 
 @contextlib.contextmanager
-def running(directory, settings=""):
+def running(directory, settings="", name="box", with_keys=lambda directory: None):
     binary, keygen = program("sshd"), program("ssh-keygen")
     sshd = Sshd(directory)
     for key in ("host_key", "user_key"):
         run(keygen, "-q", "-t", "ed25519", "-N", "", "-f", directory / key)
+    with_keys(directory)
     sshd.authorized_keys.write_text((directory / "user_key.pub").read_text())
     sshd.known_hosts.write_text(
         f"[127.0.0.1]:{sshd.port} {(directory / 'host_key.pub').read_text()}"
     )
     sshd.config.write_text(f"""
-Host box
+Host {name}
     HostName 127.0.0.1
     Port {sshd.port}
     User {getpass.getuser()}

@@ -13,7 +13,8 @@ from runnerd.agent import files, guard, messages
 from runnerd.agent.mailbox import Mailbox
 from tests.testbed.parts import wait_for
 
-SPEC = messages.Spec("a", "", 60, 60, 60, 600, {}, "", "", "none", [])
+NONE = messages.Container("", "none", [])
+SPEC = messages.Spec("a", "", 60, 60, 60, 600, {}, NONE, NONE)
 START = messages.Start("a.1", "/none", "", [], ["acme/solver", "labs/*"], ["workflow_run"], False)
 
 
@@ -42,7 +43,7 @@ def test_hardware_is_given_back_when_no_credential_comes(tmp_path):
 
 
 def test_missing_engine_is_reported_instead_of_ready(tmp_path):
-    agent = Agent(tmp_path, engine="no-such-engine")
+    agent = Agent(tmp_path, container=NONE._replace(engine="no-such-engine"))
     assert agent.last_report().failed
     assert "no-such-engine is not on PATH" in agent.report().reason
     assert len(list(tmp_path.glob("a/report-*"))) == 1

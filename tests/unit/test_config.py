@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from runnerd.config import backends, github, locate, pools, settings
+from runnerd.config import backends, containers, github, locate, pools, settings
 from runnerd.config.durations import parse_duration
 from runnerd.config.load import load
 from runnerd.config.locate import ConfigError
@@ -128,6 +128,11 @@ def test_api_address_follows_from_the_url(read, url, api):
         ({"pool": 'slurm = { args = ["--mem 4G"] }'}, "as '--mem=4G'"),
         ({"pool": 'slurm = { args = ["exclusive"] }'}, "is no option"),
         ({"pool": 'container = { engine = "apptainer", image = "ubuntu" }'}, "oras://"),
+        ({"pool": 'container = { engine = "docker", image = "/a.sif" }'}, "takes an image's name"),
+        ({"pool": 'container = { engine = "docker", image = "a", entrypoint = true }'}, '"token"'),
+        ({"pool": 'job_containers = { engine = "docker", image = "a" }'}, "did you mean images?"),
+        ({"pool": 'gpus = "all"'}, "Slurm needs a count"),
+        ({"pool": 'gpus = "2"'}, 'gpus: should be a whole number, or "all"'),
         ({"pool": 'env = { "A B" = "c" }'}, "is not a variable's name"),
         ({"pool": "labels = [gpu]"}, "is not valid TOML: Invalid value (at line 13"),
     ],
@@ -178,7 +183,8 @@ def test_reference_has_every_key():
     text = (ROOT / "docs/configuration.md").read_text()
     sections = [settings.Config, github.GitHub, github.Scope, github.Webhook, backends.Host]
     sections += [backends.SlurmBackend, backends.HostsBackend]
-    sections += [pools.Pool, pools.SlurmOptions, pools.Container]
+    sections += [pools.Pool, pools.SlurmOptions, pools.Hooks]
+    sections += [containers.Container, containers.JobContainers, containers.Variables]
     keys = {key for section in sections for key in section.model_fields}
     documented = set(re.findall(r"(?m)^\| `(\w+)`", text)) | set(re.findall(r"## `\[(\w+)", text))
     assert keys == documented

@@ -112,6 +112,13 @@ async def test_job_ends_when_its_run_finishes_or_is_deleted_but_not_in_an_outage
     assert await api.poll() == set()
 
 
+async def test_one_failing_run_stops_no_launches(github):
+    api, broken, job = Api(github), queue(github), queue(github)
+    github.faults.append(Fault(f"runs/{broken.run.id}/jobs"))
+    assert await api.poll() == {job.id}
+    assert not api.finder.queues[REPOSITORY].unreadable
+
+
 async def test_unreadable_repository_hides_no_others_jobs(github):
     api, job = Api(github, {"name": "acme", "repositories": ["typo", "solver"]}), queue(github)
     assert await api.poll() == {job.id}
@@ -229,6 +236,10 @@ async def test_polling_leaves_the_last_of_the_quota_to_registering(github):
     await api.poll()
     assert "spare the API quota" in api.finder.queues[REPOSITORY].problem
     assert len(github.calls) == 1
+    assert not api.finder.queues[REPOSITORY].unreadable
+    async with api.settling():
+        api.deliver(job := queue(github), "queued")
+        await until(lambda: api.ledger.knows_origin(job.run.id))
     assert (await api.mint()).github_id
 
 

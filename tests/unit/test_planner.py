@@ -11,6 +11,8 @@ from runnerd.model import (
     Close,
     Deregister,
     Fault,
+    Gpu,
+    Inventory,
     Job,
     JobState,
     Origin,
@@ -37,6 +39,7 @@ POOLS = {
 def config(**pools):
     backends = {
         "hpc": {"type": "slurm", "ssh": "login"},
+        "gpu": {"type": "hosts", "hosts": ["dgx"]},
         "lab": {"type": "hosts", "hosts": [{"ssh": h, "slots": 1} for h in ("one", "two")]},
     }
     github = {"scopes": [A, B], "token": "t"}
@@ -52,6 +55,7 @@ def job(number=1, labels="mi250x", repository=A, **changes):
 def allocation(name="a", state="pending", pool="gpu", **changes):
     ready_at = NOW if state in ("ready", "occupied") else None
     new = Allocation(name, pool, "hpc", 0, 400, 300, 3600, submitted=True, handle="1")
+    new = replace(new, presence=Presence.PRESENT)
     return replace(new, **{"state": AllocationState(state), "ready_at": ready_at, **changes})
 
 
@@ -74,6 +78,7 @@ def decide(*things, now=NOW, pools=None, **changes):
         troubles=of(Trouble),
         queues={A: Queue(now), B: Queue(now)},
         unreachable={},
+        inventories={},
         working=set(),
     )
     return plan(replace(snapshot, **changes), now)
@@ -215,6 +220,37 @@ def test_unknown_is_not_gone():
     assert release.failed
 
 
+def test_runner_out_of_sight_is_not_taken_for_idle():
+    hardware, runner = occupied()
+    unseen = replace(hardware, presence=Presence.UNKNOWN)
+    assert decide(unseen, runner, now=NOW + 301).actions == []
+
+
+def test_refused_registration_costs_no_place_in_slurms_queue():
+    refused = Trouble(f"scope {A}", Fault.REFUSED, "no", 1, NOW, NOW + 900)
+    assert decide(job(), allocation(), refused).actions == []
+    assert decide(job(), allocation(state="ready"), refused).actions == [Register("a", A)]
+    (release,) = decide(job(), allocation(state="ready", runners=1), refused).actions
+    assert isinstance(release, Release)
+
+
+def test_runner_that_outlasts_its_finished_job_is_ended():
+    done = {"job_id": 1, "job_ended_at": NOW}
+    assert decide(*occupied("busy", **done), now=NOW + 29).actions == []
+    assert isinstance(decide(*occupied("busy", **done), now=NOW + 30).actions[0], Deregister)
+    deregistered = occupied("deregistering", registered=False, **done)
+    assert decide(*deregistered).actions == [Stop("a.1", job_over=True)]
+
+
+def test_allocation_on_a_retired_host_ends_once_its_agents_deadlines_have_passed():
+    stranded = allocation(backend="lab", host="retired", created_at=NOW)
+    decided = decide(stranded)
+    assert decided.actions == []
+    assert decide(stranded, now=decided.wake_at).actions == [
+        Release("a", "its machine left the config")
+    ]
+
+
 def test_no_runner_starts_without_time_for_a_whole_job():
     actions = decide(job(), allocation(state="ready"), now=NOW + 400).actions
     assert [type(action) for action in actions] == [Release, Request]
@@ -261,12 +297,63 @@ class TestHosts:
         down = {("lab", "two"): "down"}
         assert decide(job(labels="x"), *busy, pools=self.pools, unreachable=down).actions == []
 
+    @pytest.mark.parametrize("state", ["requested", "pending", "releasing"])
+    def test_dead_host_holds_no_job_and_no_other_host_back(self, state):
+        stuck = allocation("a", state, "x", backend="lab", host="one", handle="", retry_at=NOW + 9)
+        stuck = replace(stuck, failed=state == "releasing")
+        down = {("lab", "one"): "down"}
+        decided = decide(job(labels="x"), stuck, pools=self.pools, unreachable=down)
+        assert decided.actions == [Request("x", "two")]
+
+    def test_pool_that_is_broken_on_one_host_goes_on_on_the_other(self):
+        broken = Trouble("pool x on one", Fault.BROKEN, "no engine", 1, NOW, NOW + 9)
+        assert decide(job(labels="x"), broken, pools=self.pools).actions == [Request("x", "two")]
+
     def test_just_one_idle_runner_gives_up_its_slot(self):
         second = occupied(name="b", pool="y", host="two")
         first = occupied(pool="y", host="one")
         assert len(decide(job(labels="x"), *first, *second, pools=self.pools).actions) == 1
         first = occupied("deregistering", pool="y", host="one", registered=False, stop_sent=True)
         assert decide(job(labels="x"), *first, *second, pools=self.pools).actions == []
+
+
+class TestGpus:
+    """One host, with two cards and two MIG instances of a third."""
+
+    def decide(self, *things, holder=""):
+        counts = {"one": 1, "two": 2, "all": "all", "cpu": 0}
+        pools = {n: {"backend": "gpu", "labels": [n], "gpus": c} for n, c in counts.items()}
+        gpus = [Gpu(name, name, "nvidia", "") for name in ("0", "1", "2:0", "2:1")]
+        gpus[0] = replace(gpus[0], holder=holder)
+        inventories = {("gpu", "dgx"): Inventory(tuple(gpus))}
+        return decide(*things, pools=config(**pools), inventories=inventories).actions
+
+    def leasing(self, gpu, state="busy"):
+        hardware, runner = occupied(state, gpu, "one", job_id=9 if state == "busy" else None)
+        return replace(hardware, backend="gpu", host="dgx", leases=(gpu,)), runner
+
+    def test_pools_share_one_ledger(self):
+        assert self.decide(job(1, "two"), job(2, "one")) == [
+            Request("two", "dgx", ("0", "1")),
+            Request("one", "dgx", ("2:0",)),
+        ]
+
+    def test_older_large_job_holds_the_host_but_a_younger_one_does_not(self):
+        for large in ("two", "all"):
+            assert self.decide(job(1, large), job(2, "one"), *self.leasing("0")) == []
+            assert len(self.decide(job(2, large), job(1, "one"), *self.leasing("0"))) == 1
+
+    def test_only_a_whole_host_job_keeps_cpu_jobs_off(self):
+        assert self.decide(job(1, "all"), job(2, "cpu"), *self.leasing("0")) == []
+        assert self.decide(job(1, "two"), job(2, "cpu"), *self.leasing("0"))
+
+    def test_host_is_not_held_for_a_job_that_waits_for_a_person(self):
+        actions = self.decide(job(1, "all"), job(2, "one"), holder="process 7")
+        assert actions == [Request("one", "dgx", ("1",))]
+
+    def test_idle_runner_gives_its_gpu_up(self):
+        (action,) = self.decide(job(1, "two"), *self.leasing("0", "idle"))
+        assert isinstance(action, Deregister)
 
 
 @given(

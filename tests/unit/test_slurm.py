@@ -20,6 +20,11 @@ def test_sbatch_line():
     )
 
 
+def test_quarantined_nodes_join_those_that_the_user_excludes():
+    pool = Pool(labels="x", slurm={"args": ["-x", "n[1-3]"]})
+    assert commands.sbatch("n", "/w/n", pool, ["n9"])[-1] == "--exclude=n[1-3],n9"
+
+
 @pytest.mark.parametrize(
     ("stdout", "handle"),
     [
@@ -81,12 +86,14 @@ UNCLEAR = Allocation("n", "pool", "hpc", 0, 1, 1, 1, submitted=True)
 async def test_absence_counts_only_when_repeated_later(monkeypatch):
     empty = Result(0, "", "")
     login = Login(empty, empty, Result(1, "", "squeue: error: timed out"), empty)
-    assert not (await login.backend.observe([UNCLEAR])).sightings
-    assert not (await login.backend.observe([UNCLEAR])).sightings
+    assert not (await login.backend.observe("", [UNCLEAR], False)).sightings
+    assert not (await login.backend.observe("", [UNCLEAR], False)).sightings
     monkeypatch.setattr(slurm, "_SETTLE", 0)
-    failed = await login.backend.observe([UNCLEAR])
+    failed = await login.backend.observe("", [UNCLEAR], False)
     assert (failed.sightings, failed.problem) == ({}, "squeue: timed out")
-    assert (await login.backend.observe([UNCLEAR])).sightings["n"].presence is Presence.GONE
+    assert (await login.backend.observe("", [UNCLEAR], False)).sightings[
+        "n"
+    ].presence is Presence.GONE
 
 
 async def test_unclear_submission_is_cancelled_but_not_yet_called_released():

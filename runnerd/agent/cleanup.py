@@ -1,0 +1,139 @@
+"""Leaving nothing of a runner. Its agent does this, and the relay if the agent could not."""
+
+import contextlib
+import os
+import shutil
+import time
+from typing import Callable, List, NamedTuple
+
+from . import commands, docker, files, hooks, messages, processes
+from .mailbox import Mailbox
+
+_KEPT = "kept"
+
+
+class Outcome(NamedTuple):
+    leftovers: List[str]
+    hook_failure: str
+    kept: str
+
+
+def after_runner(
+    setting: messages.Setting,
+    mailbox: Mailbox,
+    find_processes: Callable[[], List[int]],
+    keep_workspace: bool = False,
+) -> Outcome:
+    """The hardware comes first and the files last, as Slurm may kill us half-way."""
+    spec = setting.spec
+    engine = spec.container.engine or spec.job_containers.engine
+    leftovers, hook_failure, kept = [], "", ""
+
+    def remove_containers() -> None:
+        if engine in docker.ENGINES:
+            docker.remove_all(engine, setting)
+
+    with contextlib.suppress(OSError):  # first, so that Podman's monitors can tidy up
+        remove_containers()
+    end_processes(find_processes, mailbox)
+    try:
+        remove_containers()  # any that a process made meanwhile
+    except OSError as error:
+        leftovers.append("its containers cannot be removed: {}".format(error))
+
+    marker = mailbox.hook_marker(setting.runner)
+    if os.path.exists(marker):
+        try:
+            hooks.run("after", spec.after, setting, marker)
+        except OSError as error:
+            hook_failure = str(error)
+        with contextlib.suppress(OSError):
+            os.unlink(marker)
+    leftovers += end_processes(find_processes, mailbox)
+
+    try:
+        if keep_workspace:
+            kept = _keep(engine, setting)
+        _remove(engine, setting)
+    except OSError as error:
+        leftovers.append("its workspace cannot be removed: {}".format(error))
+    if not leftovers:
+        with contextlib.suppress(OSError):
+            os.unlink(mailbox.setting_path(setting.runner))
+    return Outcome(leftovers, hook_failure, kept)
+
+
+def end_processes(find: Callable[[], List[int]], mailbox: Mailbox) -> List[str]:
+    survivors = processes.kill_all(find)
+    if survivors:  # the job used sudo, so we can
+        _sudo("kill", "-KILL", *map(str, survivors))
+        survivors = processes.kill_all(find)
+    if not survivors:
+        return []
+    with contextlib.suppress(OSError):  # the lease then lasts as long as they do
+        for pid in set(survivors) - {known.pid for known in mailbox.recorded_processes()}:
+            mailbox.record_process(pid)
+    return ["its processes {} cannot be killed".format(sorted(set(survivors)))]
+
+
+def _remove(engine: str, setting: messages.Setting) -> None:
+    try:
+        # The list of images, which _reclaim needs, is in the directory itself.
+        for name in os.listdir(setting.directory):
+            if os.path.isdir(os.path.join(setting.directory, name)):
+                files.remove_tree(os.path.join(setting.directory, name))
+    except FileNotFoundError:
+        return
+    except OSError:
+        _reclaim(engine, setting)
+    files.remove_tree(setting.directory)
+
+
+def _reclaim(engine: str, setting: messages.Setting) -> None:
+    """Take back files that the job made as another user, by the means that it had."""
+    if os.path.islink(setting.directory):
+        return
+    if engine in docker.ENGINES and _has_foreign_files(setting.directory):
+        docker.reclaim(engine, setting)
+    if _has_foreign_files(setting.directory):
+        _sudo("chown", "-hR", "{}:{}".format(os.getuid(), os.getgid()), setting.directory)
+
+
+def _has_foreign_files(directory: str) -> bool:
+    find = ["find", directory, "!", "-user", str(os.getuid()), "-print", "-quit"]
+    return bool(commands.run(find, 600).stdout)
+
+
+def _sudo(*argv: str) -> None:
+    """Asking first leaves no failed attempt in the log of a site that allows none."""
+    if shutil.which("sudo") and commands.run(["sudo", "-n", "-l", *argv], 30).code == 0:
+        commands.run(["sudo", "-n", *argv], 600)
+
+
+def _keep(engine: str, setting: messages.Setting) -> str:
+    """Only the work folder: the rest holds the runner's key. Its name says until when."""
+    work = os.path.join(setting.directory, "root", "_work")
+    if os.path.realpath(work) != os.path.join(os.path.realpath(setting.directory), "root/_work"):
+        return ""
+    if not os.path.isdir(work):
+        return ""
+    _reclaim(engine, setting)
+    shelf = os.path.join(setting.spec.scratch_dir, "{}-{}".format(_KEPT, os.getuid()))
+    os.makedirs(shelf, 0o700, exist_ok=True)
+    if os.lstat(shelf).st_uid != os.getuid():  # scratch_dir may be /tmp
+        return ""
+    until = int(time.time() + setting.spec.keep_failed_workspace) + 1
+    kept = os.path.join(shelf, "{}.until-{}".format(setting.runner, until))
+    os.rename(work, kept)
+    return kept
+
+
+def expire_workspaces(scratch_dir: str) -> None:
+    shelf = os.path.join(scratch_dir, "{}-{}".format(_KEPT, os.getuid()))
+    with contextlib.suppress(OSError):
+        if os.lstat(shelf).st_uid != os.getuid():
+            return
+        for name in os.listdir(shelf):
+            until = name.rpartition(".until-")[2]
+            if until.isdecimal() and int(until) <= time.time():
+                files.remove_tree(os.path.join(shelf, name))

@@ -1,0 +1,55 @@
+"""Reading the options of `docker run`, to tell where they end and the image begins."""
+
+from typing import Collection, List, NamedTuple, Optional, Sequence, Tuple
+
+# Docker's and Podman's. Every other option takes a value.
+_RUN_SWITCHES = """
+    -d -i -t -P -q --detach --disable-content-trust --env-host --help --http-proxy --init
+    --interactive --no-healthcheck --no-hostname --no-hosts --oom-kill-disable --passwd
+    --privileged --publish-all --quiet --read-only --read-only-tmpfs --replace --rm --rmi --rootfs
+    --sig-proxy --tls-verify --tty --unsetenv-all --use-api-socket
+"""
+RUN_SWITCHES = frozenset(_RUN_SWITCHES.split())
+GLOBAL_SWITCHES = frozenset(
+    ["-D", "-h", "-r", "-v", "--debug", "--help", "--remote", "--tls", "--tlsverify", "--version"]
+)
+_LONG = {"-e": "--env", "-v": "--volume", "-p": "--publish", "--net": "--network"}
+
+
+class Option(NamedTuple):
+    name: str
+    value: Optional[str]
+
+    def words(self) -> List[str]:
+        if self.value is None:
+            return [self.name]
+        return [self.name + "=" + self.value] if len(self.name) > 2 else [self.name, self.value]
+
+
+def parse(args: Sequence[str], switches: Collection[str]) -> Tuple[List[Option], List[str]]:
+    """The leading options, and the rest."""
+    options, rest = [], list(args)
+    while rest and rest[0].startswith("-") and rest[0] != "-":
+        word = rest.pop(0)
+        if word == "--":
+            break
+        value: Optional[str] = None
+        if word.startswith("--"):
+            name, equals, attached = word.partition("=")
+            value = attached if equals else None
+        else:
+            name, attached = word[:2], word[2:]
+            if name not in switches:
+                value = attached[attached.startswith("=") :] or None
+            elif attached.startswith("="):  # as in -t=false
+                name = word
+            elif attached:  # as in -dit
+                rest.insert(0, "-" + attached)
+        if value is None and name[:2] not in switches and name not in switches and rest:
+            value = rest.pop(0)
+        options.append(Option(name if value is None else _LONG.get(name, name), value))
+    return options, rest
+
+
+def words(options: Sequence[Option]) -> List[str]:
+    return [word for option in options for word in option.words()]

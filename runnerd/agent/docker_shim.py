@@ -1,0 +1,96 @@
+"""The `docker` that a job finds first on its PATH.
+
+It gives each new container the leased GPUs and our label, and shows the job only its own
+containers. It prevents accidents. It is no boundary: whoever can reach the engine can go round it.
+"""
+
+import os
+import re
+import sys
+from typing import Dict, List
+
+from . import docker, lease, messages, network, shims
+from .docker_options import GLOBAL_SWITCHES, RUN_SWITCHES, Option, parse, words
+
+_GPU_DEVICE = re.compile(r"/dev/(nvidia|kfd|dri)|(nvidia|amd)\.com/gpu")
+_GPU_VARIABLES = ("NVIDIA_VISIBLE_DEVICES", *lease.BY_INDEX)
+# These would show or remove other people's things, as in `docker stop $(docker ps -q)`.
+_FILTERED = ["ps", "container ls", "container list", "container ps"]
+_FILTERED += [kind + " prune" for kind in ("container", "image", "network", "system", "volume")]
+_SOCKET = "/var/run/docker.sock"
+
+
+def rewrite(args: List[str], setting: messages.Setting) -> List[str]:
+    options, rest = parse(args, GLOBAL_SWITCHES)
+    nested = rest[:1] in (["container"], ["image"], ["network"], ["system"], ["volume"])
+    verb, rest = rest[: 1 + nested], rest[1 + nested :]
+    name = " ".join(verb)
+    if name in ("run", "create", "container run", "container create"):
+        rest = _new_container(rest, setting)
+    elif name == "network create":
+        rest = ["--label=" + docker.label(setting), *rest]
+    elif name in _FILTERED:
+        rest = ["--filter=label=" + docker.label(setting), *rest]
+    elif name in ("pull", "image pull") and rest[-1:]:
+        ahead = setting.spec.job_containers.images.get(rest[-1])
+        if ahead:  # perhaps with the account's credentials, which the job does not have
+            verb, rest = ["image", "inspect"], ["--format={{.Id}}", ahead]
+    elif name == "version" and setting.spec.job_containers.engine == "podman":
+        rest = [word.replace(".Server.", ".Client.") for word in rest]  # it has no server
+    return words(options) + verb + rest
+
+
+def _new_container(args: List[str], setting: messages.Setting) -> List[str]:
+    containers = setting.spec.job_containers
+    options, rest = parse(args, RUN_SWITCHES)
+    if not rest:
+        return args
+    pool_options = parse(containers.args, RUN_SWITCHES)[0]
+    if any(option.name == "--network" for option in pool_options):
+        options = [o for o in options if o.name not in ("--network", "--network-alias")]
+    # The pool's variables go by name, since a proxy's address may hold a password.
+    env = shims.job_environment(setting)
+    spelt_out = {Option("--env", "{}={}".format(*pair)) for pair in env.items()}
+    options = [o for o in options if not _is_replaced(o) and o not in spelt_out]
+    for option in options:
+        source = (option.value or "").split(":")[0]
+        # Docker would create it as root's, and Podman would fail.
+        inside = source.startswith(setting.directory + "/")
+        if option.name == "--volume" and inside and not os.path.lexists(source):
+            os.makedirs(source, exist_ok=True)
+    image = containers.images.get(rest[0], rest[0])
+    docker.note_image(setting, image)
+
+    first = ["--env=" + name for name in sorted(env)]  # the workflow's own come later, and win
+    if setting.spec.ca_file:
+        first.append("--volume={}:{}:ro".format(network.bundle(setting), network.BUNDLE_INSIDE))
+        first += ["--env={}={}".format(n, network.BUNDLE_INSIDE) for n in network.CA_VARIABLES]
+    last = [*containers.args, *docker.gpu_options(containers, setting)]
+    return [*first, *words(options), *last, "--label=" + docker.label(setting), image, *rest[1:]]
+
+
+def _is_replaced(option: Option) -> bool:
+    value = option.value or ""
+    return (
+        option.name == "--gpus"
+        or (option.name == "--device" and bool(_GPU_DEVICE.match(value)))
+        or (option.name == "--env" and value.partition("=")[0] in _GPU_VARIABLES)
+        # The runner adds this, which would make the job root on the host.
+        or (option.name == "--volume" and value.split(":")[0] == _SOCKET)
+    )
+
+
+def _environment(setting: messages.Setting) -> Dict[str, str]:
+    env = dict(shims.job_environment(setting), **os.environ)
+    if setting.spec.job_containers.engine == "podman":
+        env.update(setting.host_env)  # its images are under the real home
+    return env
+
+
+def main(setting_path: str, engine: str, *args: str) -> None:
+    setting = shims.load(setting_path)
+    try:
+        argv = rewrite(list(args), setting)
+    except OSError as error:
+        sys.exit("runnerd: {}".format(error))
+    shims.become([engine, *argv], _environment(setting))

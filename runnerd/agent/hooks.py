@@ -1,0 +1,31 @@
+"""A pool's `before` and `after` commands. They run on the node, outside any container."""
+
+import os
+import signal
+import subprocess
+
+from . import commands, files, messages, processes
+
+
+def run(name: str, script: str, setting: messages.Setting, log: str) -> None:
+    """Raises OSError if it fails. Output goes to a file, as a daemon would hold a pipe open."""
+    env = dict(os.environ, **setting.spec.env)
+    env.update({"RUNNERD_GPUS": "", "RUNNERD_RUNNER": setting.runner}, **setting.hardware)
+    env[processes.TAG] = setting.spec.allocation
+    with open(log, "wb") as output:
+        child = subprocess.Popen(
+            ["bash", "-e", "-c", script],
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            env=env,
+            start_new_session=True,
+        )
+    try:
+        code = child.wait(setting.spec.hook_timeout)
+    except subprocess.TimeoutExpired:
+        processes.send(-child.pid, signal.SIGTERM)  # which sudo passes on, unlike SIGKILL
+        raise OSError("the {} hook did not finish within hooks.timeout".format(name)) from None
+    if code != 0:
+        said = commands.last_lines(files.read(log, 2000, tail=True))
+        raise OSError("the {} hook exited with code {}: {}".format(name, code, said))

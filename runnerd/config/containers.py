@@ -1,0 +1,85 @@
+"""A pool's `container` and `job_containers`."""
+
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from runnerd.config.fields import Duration, Section, Several, Text
+
+_NAME = r"[a-zA-Z0-9][\w.:/@-]*"
+Variable = Annotated[str, Field(pattern=r"^([A-Za-z_][A-Za-z0-9_]*)?$")]
+
+
+def is_path(image: str) -> bool:
+    return image.startswith(("/", "~/"))
+
+
+class Engine(Section):
+    engine: Literal["singularity", "apptainer", "docker", "podman"]
+    gpu: Literal["nv", "rocm", "none"] | None = None
+    args: Several[Text] = ()
+    pull_args: Several[Text] = ()
+    pull_interval: Duration | None = None
+
+    @field_validator("gpu", mode="before")
+    @classmethod
+    def _vendor_names(cls, value: Any) -> Any:
+        return {"nvidia": "nv", "cuda": "nv", "amd": "rocm"}.get(str(value), value)
+
+    @property
+    def is_docker_like(self) -> bool:
+        return self.engine in ("docker", "podman")
+
+    def _check_image(self, image: str, *, bare_name: bool) -> None:
+        if self.is_docker_like:
+            if is_path(image) or not re.fullmatch(f"(docker://|(?!.*://)){_NAME}", image):
+                raise ValueError(f"{self.engine} takes an image's name, such as ubuntu:24.04")
+        elif not is_path(image):
+            scheme = "((oras|docker)://|(?!.*://))" if bare_name else "(oras|docker)://"
+            if not re.fullmatch(scheme + _NAME, image):
+                raise ValueError(
+                    f"image {image!r} should start with oras:// or docker://, "
+                    "or be a path on the backend that starts with / or ~/"
+                )
+
+
+class Variables(Section):
+    """Where an image's own entry point looks for each thing. Empty leaves one out."""
+
+    token: Variable = Field("GITHUB_TOKEN", min_length=1)
+    url: Variable = "REPO_URL"
+    name: Variable = Field("RUNNER_NAME", min_length=1)
+    labels: Variable = "GITHUB_RUNNER_TAGS"
+    download: Variable = "RUNNER_URL"
+    group: Variable = ""
+
+
+class Container(Engine):
+    image: Text
+    entrypoint: bool = False
+    variables: Variables = Variables()
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        self._check_image(self.image, bare_name=False)
+        if is_path(self.image) and (self.pull_args or self.pull_interval):
+            raise ValueError("pull_args and pull_interval are for an image that is pulled")
+        if "variables" in self.model_fields_set and not self.entrypoint:
+            raise ValueError("variables are for an image's own runner; set entrypoint = true")
+        return self
+
+
+class JobContainers(Engine):
+    pull_interval: Duration | None = 86400.0
+    images: dict[str, Text] = Field(default_factory=dict)
+    prepull: Several[Text] = ()
+    writable: bool = False
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        for image in (*self.images.values(), *self.prepull):
+            self._check_image(image, bare_name=True)
+        if self.is_docker_like and "writable" in self.model_fields_set:
+            raise ValueError(f"{self.engine}'s containers are always writable")
+        return self

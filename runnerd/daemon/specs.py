@@ -1,0 +1,81 @@
+"""What a pool's agents are told, with all that they need fetched beforehand."""
+
+from collections.abc import Callable
+
+from runnerd.agent import messages
+from runnerd.config.backends import HostsBackend
+from runnerd.config.containers import Container, Engine, JobContainers
+from runnerd.config.pools import Pool
+from runnerd.config.settings import Config
+from runnerd.daemon.stock import Stock
+from runnerd.link.machine import Machine
+from runnerd.model import Allocation
+
+_NO_CONTAINER = messages.Container("", "none", [])
+
+
+async def prepare(
+    config: Config,
+    allocation: Allocation,
+    machine: Machine,
+    stock: Stock,
+    say: Callable[[str], None],
+) -> messages.Spec:
+    """No hardware is being paid for yet. `say` is told what is being waited for."""
+    pool, backend = config.pools[allocation.pool], config.backends[allocation.backend]
+    facts = await machine.facts()
+
+    async def fetch(settings: Engine, image: str) -> str:
+        say(f"fetching {image}")
+        return await stock.image(machine, settings, image)
+
+    if not pool.starts_own_runner:
+        say("fetching the runner")
+        await stock.runner(machine, facts.arch)
+    container = job_containers = _NO_CONTAINER
+    if own := pool.container:
+        image = await fetch(own, own.image)
+        container = _engine(pool, own)._replace(image=image, entrypoint=own.entrypoint)
+    if jobs := pool.job_containers:
+        sources = {**{name: name for name in jobs.prepull}, **jobs.images}
+        images = {name: await fetch(jobs, source) for name, source in sources.items()}
+        job_containers = _engine(pool, jobs)._replace(images=images, writable=jobs.writable)
+    return messages.Spec(
+        allocation=allocation.name,
+        scratch_dir=await machine.scratch_dir(),
+        ready_timeout=pool.ready_timeout,
+        idle_timeout=pool.idle_timeout,
+        job_timeout=pool.job_timeout,
+        start_window=pool.start_window,
+        env=_proxy_variables(pool) | pool.env,
+        container=container,
+        job_containers=job_containers,
+        ca_file=facts.expand(pool.ca_file or ""),
+        gpus=allocation.gpus,
+        lease=list(allocation.leases),
+        hide_gpus=config.leases_gpus_on(allocation.place),
+        probe_timeout=backend.probe_timeout,
+        idle_gpu_mib=backend.idle_gpu_mib if isinstance(backend, HostsBackend) else 0,
+        before=pool.hooks.before,
+        after=pool.hooks.after,
+        hook_timeout=pool.hooks.timeout,
+        keep_failed_workspace=pool.keep_failed_workspace or 0,
+    )
+
+
+def _engine(pool: Pool, settings: Container | JobContainers) -> messages.Container:
+    return messages.Container(
+        settings.engine,
+        settings.gpu or ("auto" if pool.has_accelerators else "none"),
+        list(settings.args),
+        pull_args=list(settings.pull_args),
+        pull_interval=settings.pull_interval or 0,
+    )
+
+
+def _proxy_variables(pool: Pool) -> dict[str, str]:
+    """Tools disagree on the case."""
+    env = dict.fromkeys(("http_proxy", "https_proxy"), pool.proxy) if pool.proxy else {}
+    if pool.no_proxy:
+        env["no_proxy"] = ",".join(pool.no_proxy)
+    return env | {name.upper(): value for name, value in env.items()}

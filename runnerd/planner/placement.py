@@ -1,0 +1,87 @@
+"""The ledger of slots and GPUs that all pools on a host share."""
+
+from collections import Counter
+from typing import NamedTuple
+
+from runnerd.config.backends import Host
+from runnerd.config.pools import Pool
+from runnerd.model import Gpu, gpu_key, host_key
+from runnerd.planner.snapshot import Draft
+
+
+class Misfit(NamedTuple):
+    reason: str
+    crowded: bool = False  # only our own allocations are in the way
+    lacks_gpus: bool = False
+
+
+class HostLedger:
+    def __init__(self, draft: Draft) -> None:
+        self._draft = draft
+        self.load: Counter[str] = Counter()
+        self._leased: set[tuple[str, str]] = set()
+        self._whole: set[str] = set()
+        self._held: dict[str, Pool] = {}  # hosts being emptied for an older, larger job
+        for allocation in draft.snapshot.allocations.values():
+            self.book(allocation.host, allocation.leases, allocation.whole_host)
+
+    def book(self, host: str, leases: tuple[str, ...], whole: bool) -> None:
+        self.load[host] += 1
+        self._leased.update((host, gpu) for gpu in leases)
+        if whole:
+            self._whole.add(host)
+
+    def hold(self, hosts: list[str], pool: Pool) -> str:
+        """Let nothing younger onto one of these, or small jobs would starve a large one."""
+        host = min(hosts, key=lambda name: self.load[name])
+        self._held[host] = pool
+        return host
+
+    def fit(self, pool: Pool, host: Host) -> tuple[str, ...] | Misfit:
+        """The GPUs to lease there, if any are needed."""
+        name = host.ssh
+        if reason := self._draft.held_back(host_key(name)):
+            return Misfit(f"{name} is quarantined: {reason}")
+        if (waiter := self._held.get(name)) and (pool.gpus or waiter.gpus == "all"):
+            return Misfit(f"{name} is being emptied for an older, larger job")
+        leases = self._lease(pool, host) if pool.gpus else ()
+        if isinstance(leases, Misfit):
+            return leases
+        if name in self._whole:
+            return Misfit(f"{name} is leased whole", crowded=True)
+        if pool.gpus == "all" and self.load[name]:
+            return Misfit(f"{name} is not empty yet", crowded=True)
+        if host.slots is not None and self.load[name] >= host.slots:
+            return Misfit(f"{name} has no free slot", crowded=True)
+        return leases
+
+    def _lease(self, pool: Pool, host: Host) -> tuple[str, ...] | Misfit:
+        name = host.ssh
+        inventory = self._draft.snapshot.inventories.get((pool.backend, name))
+        if inventory is None:
+            return Misfit(f"{name} has not shown its GPUs yet")
+        if inventory.problem:
+            return Misfit(f"{name} is quarantined: {inventory.problem}")
+        gpus = [gpu for gpu in inventory.gpus if host.offers(gpu.index, gpu.id)]
+        count = len(gpus) if pool.gpus == "all" else pool.gpus
+        if pool.gpus != "all" and count > 1:  # a process can use only one MIG instance
+            gpus = [gpu for gpu in gpus if ":" not in gpu.index]
+        if not gpus or len(gpus) < count:
+            return Misfit(f"{name} offers {len(gpus)} suitable GPUs, which is too few")
+
+        objections = {gpu.id: self._objection(name, gpu) for gpu in gpus}
+        usable = [gpu for gpu in gpus if not objections[gpu.id]]
+        free = [gpu for gpu in usable if (name, gpu.id) not in self._leased]
+        for vendor in dict.fromkeys(gpu.vendor for gpu in free):
+            alike = [gpu.id for gpu in free if gpu.vendor == vendor or pool.gpus == "all"]
+            if len(alike) >= count:
+                return tuple(alike[:count])
+        notes = [f"{len(usable) - len(free)} leased"] * (len(usable) > len(free))
+        notes += [f"GPU {gpu.index}: {objections[gpu.id]}" for gpu in gpus if objections[gpu.id]]
+        reason = f"{name} has too few free GPUs ({'; '.join(notes[:3]) or 'of one vendor'})"
+        return Misfit(reason, crowded=len(free) < count <= len(usable), lacks_gpus=True)
+
+    def _objection(self, host: str, gpu: Gpu) -> str:
+        if (host, gpu.id) in self._leased:  # whoever uses it is taken to be our job
+            return ""
+        return gpu.fault or gpu.holder or self._draft.held_back(gpu_key(host, gpu.id))

@@ -1,0 +1,164 @@
+"""Leases, health, hooks and endings on this machine, with the simulated runner."""
+
+import os
+import signal
+
+import pytest
+
+from tests.harness import LOCAL_POOL
+from tests.testbed.gpu_tools import NvidiaSmi, amd_smi
+
+SHOW = 'echo "[$CUDA_VISIBLE_DEVICES] [$RUNNERD_GPUS]"'
+
+
+@pytest.fixture
+def tool(tmp_path):
+    return NvidiaSmi(tmp_path / "tools", 3)
+
+
+async def start(runnerd, tool, host="local", poll="200ms", more_pools=None, **pool):
+    backend = {"type": "hosts", "hosts": [host], "poll_interval": poll, "probe_timeout": "5s"}
+    await runnerd.start(
+        backends={"local": {**backend, "prologue": f"PATH={tool.directory}:$PATH"}},
+        pools={"box": {**LOCAL_POOL, "gpus": 1, **pool}, **(more_pools or {})},
+    )
+
+
+def gpu_states(runnerd):
+    return [gpu["state"] for gpu in runnerd.status("hosts")[0]["gpus"]]
+
+
+async def test_job_gets_the_gpus_that_its_host_offers_and_a_cpu_job_none(runnerd, tool):
+    cpu = {"cpu": LOCAL_POOL | {"labels": ["cpu"]}}
+    await start(runnerd, tool, {"ssh": "local", "gpus": [0, tool.ids[2]]}, gpus=2, more_pools=cpu)
+    job = runnerd.queue(SHOW)
+    plain = runnerd.queue('echo "[${CUDA_VISIBLE_DEVICES-all}]"', labels=["cpu"])
+    await runnerd.finish(job, plain)
+    both = f"{tool.ids[0]},{tool.ids[2]}"
+    assert (job.log, plain.log) == (f"[{both}] [{both}]\n", "[]\n")
+
+
+async def test_amd_job_gets_the_runtimes_number_and_the_tools(runnerd, tmp_path):
+    await start(runnerd, amd_smi(tmp_path / "tools", used=(9000, 10)))
+    job = runnerd.queue('echo "$ROCR_VISIBLE_DEVICES $RUNNERD_GPUS ${HIP_VISIBLE_DEVICES-unset}"')
+    await runnerd.finish(job)
+    assert job.log == "0 1 unset\n"
+
+
+async def test_job_waits_for_people_and_status_says_so(runnerd, tool):
+    tool.show(processes={0: 4242}, used={1: 9000}, errors={2: 1})
+    await start(runnerd, tool)
+    job = runnerd.queue(SHOW)
+    await runnerd.until(lambda: "GPU 0: process 4242 is using it" in str(runnerd.status("jobs")))
+    assert gpu_states(runnerd) == ["in use", "in use", "quarantined"]
+    assert "2 in use, 1 quarantined" in (await runnerd.command("status"))[1]
+    tool.show(processes={0: 4242}, errors={2: 1})
+    await runnerd.finish(job)
+    assert tool.ids[1] in job.log
+
+
+@pytest.mark.parametrize("change", [{"processes": {0: 4242}}, {"errors": {0: 1}}])
+async def test_gpu_that_goes_bad_after_the_last_look_is_caught_before_registering(
+    runnerd, tool, change
+):
+    await start(runnerd, tool, poll="1h")
+    await runnerd.until(lambda: gpu_states(runnerd))
+    tool.show(**change)
+    job = runnerd.queue(SHOW)
+    await runnerd.finish(job)
+    assert tool.ids[1] in job.log
+    assert len(runnerd.world.registered) == 1
+    assert runnerd.endings("allocation")[0].startswith("GPU 0: ")
+
+
+@pytest.mark.parametrize(
+    ("fault", "reason"),
+    [
+        ("head -c 300 /dev/urandom; exit 0", "cannot read what nvidia-smi printed"),
+        ("sleep 600", "nvidia-smi hangs"),
+        ("exit 0", "nvidia-smi lists no GPU"),
+    ],
+)
+async def test_broken_tool_quarantines_the_host_until_it_passes_again(runnerd, tool, fault, reason):
+    tool.fail(fault)
+    await start(runnerd, tool)
+    job = runnerd.queue()
+    await runnerd.until(lambda: reason in str(runnerd.status("jobs")))
+    assert runnerd.states("hosts") == ["quarantined"]
+    assert not runnerd.world.registered
+    tool.mend()
+    await runnerd.finish(job)
+
+
+async def test_whole_host_is_not_leased_with_a_card_missing(runnerd, tool):
+    await start(runnerd, tool, gpus="all")
+    await runnerd.until(lambda: gpu_states(runnerd))
+    tool.show(without=[2])
+    await runnerd.until(lambda: gpu_states(runnerd)[2] == "quarantined")
+    runnerd.queue()
+    await runnerd.until(lambda: "GPU 2: it has vanished" in str(runnerd.status("jobs")))
+
+
+@pytest.mark.parametrize("ending", ["success", "job_timeout", "agent stopped", "all killed"])
+async def test_after_hook_runs_once_however_the_job_ends(runnerd, tool, gate, tmp_path, ending):
+    hooks = {name: f"echo {name} $RUNNERD_GPUS >>{tmp_path}/log" for name in ("before", "after")}
+    await start(runnerd, tool, hooks=hooks, job_timeout="1s" if ending == "job_timeout" else "1h")
+    job = runnerd.queue(f"echo job >>{tmp_path}/log; {gate.step}")
+    await runnerd.until(gate.reached)
+    if ending == "success":
+        gate.open()
+    elif ending == "agent stopped":
+        os.kill(runnerd.agent_pid(), signal.SIGTERM)
+    elif ending == "all killed":
+        runnerd.kill_allocations()
+        runnerd.world.complete(job, "failure")
+    await runnerd.nothing_left()
+    assert (tmp_path / "log").read_text() == f"before {tool.ids[0]}\njob\nafter {tool.ids[0]}\n"
+
+
+@pytest.mark.parametrize(
+    ("before", "reason"),
+    [("echo no sudo; exit 3", "code 3: no sudo"), ("sleep 600", "did not finish within")],
+)
+async def test_failed_before_hook_starts_no_runner_and_is_undone(
+    runnerd, tool, tmp_path, before, reason
+):
+    hooks = {"before": before, "after": f"touch {tmp_path}/undone", "timeout": "2s"}
+    await start(runnerd, tool, hooks=hooks)
+    job = runnerd.queue()
+    await runnerd.until(lambda: reason in str(runnerd.status("pools")))
+    await runnerd.nothing_left()
+    assert job.status == "queued"
+    assert (tmp_path / "undone").exists()
+
+
+async def test_failed_after_hook_is_reported(runnerd, tool):
+    await start(runnerd, tool, hooks={"after": "echo clocks stuck; false"})
+    await runnerd.finish(runnerd.queue())
+    assert "the after hook exited with code 1: clocks stuck" in runnerd.status("pools")[0]["reason"]
+
+
+async def test_lease_lasts_until_the_workspace_is_gone(runnerd, tool, tmp_path):
+    if os.getuid() == 0:
+        pytest.skip("nothing stops root from removing files")
+    (scratch := tmp_path / "scratch").mkdir()
+    backend = {"type": "hosts", "hosts": "local", "prologue": f"PATH={tool.directory}:$PATH"}
+    await runnerd.start(
+        backends={"local": {**backend, "scratch_dir": scratch}},
+        pools={"box": LOCAL_POOL | {"gpus": "all"}},
+    )
+    jobs = [runnerd.queue(f"chmod a-w {scratch}"), runnerd.queue()]
+    await runnerd.until(lambda: "was left behind" in str(runnerd.status("allocations")))
+    assert (gpu_states(runnerd), jobs[1].status) == (["leased"] * 3, "queued")
+    scratch.chmod(0o700)
+    await runnerd.finish(*jobs)
+
+
+async def test_failed_jobs_workspace_is_kept_for_a_time(runnerd, tool):
+    await start(runnerd, tool, keep_failed_workspace="3s")
+    await runnerd.finish(runnerd.queue("touch passed"))
+    runnerd.queue("touch evidence; false")
+    (kept,) = await runnerd.until(lambda: list(runnerd.work_dir.glob("kept-*/*")))
+    assert (kept / "evidence").exists()
+    await runnerd.until(lambda: f"its workspace is kept in {kept}" in str(runnerd.status("ended")))
+    await runnerd.until(lambda: not kept.exists())
