@@ -82,6 +82,8 @@ class Sighting:
     handle: str = ""
     running: bool = False
     expected_start: float | None = None
+    hopeless: bool = False  # it can never start
+    interrupted: bool = False  # preempted, or its node was lost
 
 
 class AllocationState(StrEnum):
@@ -121,6 +123,7 @@ class Allocation:
     runners: int = 0  # how many were started on it
     finished: bool = False  # its agent will serve nothing more
     failed: bool = False
+    interrupted: bool = False  # ended from outside, which is no fault of its pool
     attempts: int = 0  # actions on it that failed in a row
     problem: str = ""  # why the last of them failed
     retry_at: float = 0.0
@@ -169,11 +172,12 @@ class Fault(StrEnum):
     REFUSED = "refused"  # misconfigured: someone has to act
     BROKEN = "broken"  # hardware was granted, but no working runner came of it
     UNFIT = "unfit"  # a node that only another allocation can test again
+    PASSED_OVER = "passed over"  # a job that an idle runner was not given
 
 
 @dataclass(frozen=True, slots=True)
 class Trouble:
-    """Why a pool, a scope or some hardware is held back, and until when."""
+    """Why a pool, a scope, a job or some hardware is held back, and until when."""
 
     name: str  # one of the keys below
     fault: Fault
@@ -182,6 +186,20 @@ class Trouble:
     failed_at: float
     retry_at: float
     settings: str = ""  # a digest of the config that failed; a new config gets a new chance
+
+
+@dataclass(frozen=True, slots=True)
+class Standing:
+    """Whether a pool is known to work. One that is not may launch only a few runners at a time."""
+
+    name: str  # the pool's
+    settings: str
+    proven: bool = False  # a runner has taken a job, and none has failed since
+    failed_at: tuple[float, ...] = ()  # its latest failed launches
+
+
+def job_key(job_id: int) -> str:
+    return f"job {job_id}"
 
 
 def pool_key(pool: str, host: str) -> str:
@@ -255,4 +273,12 @@ class Close:
     runner: str
 
 
-Action = Request | Release | Register | Deregister | Stop | Close
+@dataclass(frozen=True, slots=True)
+class HoldBack:
+    """Start nothing more for a job for a while."""
+
+    job_id: int
+    reason: str
+
+
+Action = Request | Release | Register | Deregister | Stop | Close | HoldBack

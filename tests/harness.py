@@ -31,8 +31,10 @@ class Gate:
     """Holds a job in its step until the test lets it go."""
 
     def __init__(self, directory, name="gate"):
-        self._reached = directory / f"{name}.reached"
-        self._open = directory / f"{name}.open"
+        self.directory = directory / name  # which a container may mount
+        self.directory.mkdir()
+        self._reached = self.directory / "reached"
+        self._open = self.directory / "open"
         self.step = f"touch {self._reached}; until [ -e {self._open} ]; do sleep 0.05; done"
 
     def reached(self):
@@ -54,6 +56,7 @@ class Runnerd:
         self.process = None
         self._log = directory / "daemon.log"
         (directory / "token").write_text(github.rest.token + "\n")
+        (directory / "token").chmod(0o600)
 
     def configure(self, pools=None, github=None, webhook=False, **sections):
         values = {

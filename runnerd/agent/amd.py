@@ -33,7 +33,7 @@ def discover_with_amd_smi(ask: Ask, idle_mib: int) -> List[Gpu]:
         pid = next((info["pid"] for info in infos if isinstance(info, dict)), None)
         gpu = _gpu(entry["bdf"], number, order.index(number), "")
         gpus.append(gpu._replace(holder=holder(pid, str(used), idle_mib)))
-    return _told_apart(gpus, [order.index(number) for number in sorted(listed)])
+    return _told_apart(gpus)
 
 
 def discover_with_rocm_smi(ask: Ask, idle_mib: int) -> List[Gpu]:
@@ -49,7 +49,7 @@ def discover_with_rocm_smi(ask: Ask, idle_mib: int) -> List[Gpu]:
         gpu = _gpu(card["pci bus"], number, position, card.get("unique id", ""))
         name = str(card.get("card series") or gpu.name)
         gpus.append(gpu._replace(name=name, holder=holder(None, str(used), idle_mib)))
-    return _told_apart(gpus, list(range(len(gpus))))
+    return _told_apart(gpus)
 
 
 def _json(text: str) -> Any:
@@ -83,11 +83,11 @@ def _gpu(address: str, number: int, position: int, unique_id: str) -> Gpu:
         selector = str(position)
     nodes = glob.glob(os.path.join(PCI_DEVICES, address, "drm", "renderD*"))
     device = "/dev/dri/" + os.path.basename(nodes[0]) if nodes else ""
-    return Gpu(address, str(number), "amd", "AMD GPU", selector, device)
+    return Gpu(address, str(number), "amd", "AMD GPU", selector, device, str(position))
 
 
-def _told_apart(gpus: List[Gpu], positions: List[int]) -> List[Gpu]:
+def _told_apart(gpus: List[Gpu]) -> List[Gpu]:
     """The partitions of one card share its unique id."""
     if len({gpu.selector for gpu in gpus}) == len(gpus):
         return gpus
-    return [gpu._replace(selector=str(position)) for gpu, position in zip(gpus, positions)]
+    return [gpu._replace(selector=gpu.position) for gpu in gpus]

@@ -35,6 +35,15 @@ def environment(setting: messages.Setting) -> Dict[str, str]:
     return dict(setting.host_env, TMPDIR=os.path.join(setting.directory, "engine"))
 
 
+def reclaim(engine: str, setting: messages.Setting, images: List[str]) -> None:
+    """Take back the files that --fakeroot gave to other users."""
+    for image in images:
+        argv = [engine, "exec", "--fakeroot", "--containall", "--bind", setting.directory + ":/mnt"]
+        argv += ["--unsquash"] * must_unpack(engine, image)
+        if commands.run([*argv, image, "chown", "-hR", "0:0", "/mnt"], 600).code == 0:
+            return
+
+
 def must_unpack(engine: str, image: str) -> bool:
     """Without its setuid helper Apptainer needs FUSE to mount a SIF file, and has no fallback."""
     has_fuse = os.access("/dev/fuse", os.R_OK | os.W_OK)

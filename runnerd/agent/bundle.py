@@ -4,6 +4,7 @@ The daemon sends this file's text as the first thing to run, so it imports no si
 """
 
 import compileall
+import contextlib
 import grp
 import importlib
 import os
@@ -47,6 +48,8 @@ def install(work_dir: str, digest: str, sources: Dict[str, str]) -> str:
         finally:
             shutil.rmtree(staging)
         compileall.compile_dir(home, quiet=2)
+    with contextlib.suppress(OSError), open(home + ".used", "w"):  # as in pruning.mark_used
+        pass
     return home
 
 

@@ -8,7 +8,7 @@ import threading
 import time
 from typing import Dict, Iterable, Iterator, List, Optional
 
-from . import commands, docker, files
+from . import commands, docker, files, pruning
 
 _ABANDONED = 86400
 _locks: Dict[str, threading.Lock] = {}
@@ -37,7 +37,7 @@ def _pull_sif(pointer: str, engine: List[str], url: str, max_age: float, timeout
     with _locked(pointer):
         path = _pointed_at(pointer)
         if path and not _is_stale(pointer, max_age):
-            return path
+            return pruning.mark_used(path)
         with _staging(pointer) as staging:
             partial = os.path.join(staging, "image.sif")
             # The engine's own cache would keep a second copy in a home with a small quota.
@@ -48,7 +48,7 @@ def _pull_sif(pointer: str, engine: List[str], url: str, max_age: float, timeout
                     os.rename(partial, path)
         assert path
         files.publish(pointer, os.path.basename(path))
-        return path
+        return pruning.mark_used(path)
 
 
 def _pull(argv: List[str], url: str, timeout: float, env: Dict[str, str], known: bool) -> bool:
@@ -87,7 +87,7 @@ def download_runner(cache: str, url: str, sha256: str, token: str, timeout: floa
     with _locked(pointer):
         path = _pointed_at(pointer)
         if path and _is_whole(path):
-            return path
+            return pruning.mark_used(path)
         with _staging(pointer) as staging:
             archive = os.path.join(staging, "runner.tar.gz")
             _download(url, token, archive, time.monotonic() + timeout)
@@ -103,7 +103,7 @@ def download_runner(cache: str, url: str, sha256: str, token: str, timeout: floa
             path = os.path.join(cache, "runner-{}-{}".format(sha256[:16], os.urandom(3).hex()))
             os.rename(unpacked, path)
         files.publish(pointer, os.path.basename(path))
-        return path
+        return pruning.mark_used(path)
 
 
 def _count_programs(install: str) -> int:

@@ -6,7 +6,7 @@ import shutil
 import time
 from typing import Callable, List, NamedTuple
 
-from . import commands, docker, files, hooks, messages, processes
+from . import apptainer, commands, docker, files, hooks, messages, processes
 from .mailbox import Mailbox
 
 _KEPT = "kept"
@@ -77,26 +77,39 @@ def end_processes(find: Callable[[], List[int]], mailbox: Mailbox) -> List[str]:
 
 
 def _remove(engine: str, setting: messages.Setting) -> None:
-    try:
-        # The list of images, which _reclaim needs, is in the directory itself.
-        for name in os.listdir(setting.directory):
-            if os.path.isdir(os.path.join(setting.directory, name)):
-                files.remove_tree(os.path.join(setting.directory, name))
-    except FileNotFoundError:
+    if not os.path.lexists(setting.directory):
         return
-    except OSError:
+    if engine:  # first, since what that takes may be among what is to be removed
         _reclaim(engine, setting)
-    files.remove_tree(setting.directory)
+    try:
+        files.remove_tree(setting.directory)
+    except OSError:
+        _reclaim("", setting)
+        files.remove_tree(setting.directory)
 
 
 def _reclaim(engine: str, setting: messages.Setting) -> None:
     """Take back files that the job made as another user, by the means that it had."""
     if os.path.islink(setting.directory):
         return
-    if engine in docker.ENGINES and _has_foreign_files(setting.directory):
-        docker.reclaim(engine, setting)
+    if engine and _has_foreign_files(setting.directory):
+        images = [setting.spec.container.image]
+        with contextlib.suppress(OSError):
+            images += files.read(_image_list(setting), 65536, tail=True).splitlines()
+        reclaim = docker.reclaim if engine in docker.ENGINES else apptainer.reclaim
+        reclaim(engine, setting, sorted(set(filter(None, images)))[:10])
     if _has_foreign_files(setting.directory):
         _sudo("chown", "-hR", "{}:{}".format(os.getuid(), os.getgid()), setting.directory)
+
+
+def note_image(setting: messages.Setting, image: str) -> None:
+    """It may be needed to take back the files that its users made."""
+    with open(_image_list(setting), "a", encoding="utf-8") as file:
+        file.write(image + "\n")
+
+
+def _image_list(setting: messages.Setting) -> str:
+    return os.path.join(setting.directory, "images")
 
 
 def _has_foreign_files(directory: str) -> bool:

@@ -69,6 +69,11 @@ def complaint(argv: List[str], result: Result) -> str:
     return "{} exited with code {}: {}".format(os.path.basename(argv[0]), result.code, words)
 
 
+def utf8(text: str) -> bytes:
+    """For a child's arguments. Python 3.6 would use ASCII in an SSH session with no locale."""
+    return text.encode(errors="surrogateescape")
+
+
 def last_lines(text: str) -> str:
     return "; ".join([line.strip() for line in text.splitlines() if line.strip()][-3:])[-500:]
 

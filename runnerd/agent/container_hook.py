@@ -12,7 +12,7 @@ import sys
 import tempfile
 from typing import Any, Dict, List
 
-from . import apptainer, cache, commands, messages, network, shims
+from . import apptainer, cache, cleanup, commands, messages, network, shims
 from .docker_options import RUN_SWITCHES, parse
 
 Json = Dict[str, Any]
@@ -68,6 +68,7 @@ class Hook:
                 print("runnerd: ignoring the Docker option " + option.name)
         binds = [self._bind(*mount) for mount in mounts if mount[0] != "/var/run/docker.sock"]
         image = self._image(container["image"], container.get("registry") or {})
+        cleanup.note_image(self._setting, image)
         return {"image": image, "binds": binds, "env": env, "overlay": self._private("overlay-")}
 
     def _private(self, prefix: str) -> str:

@@ -66,7 +66,8 @@ def is_present(mailbox: Mailbox) -> bool:
     return bool(living(mailbox))
 
 
-def end(mailbox: Mailbox) -> None:
+def end(mailbox: Mailbox) -> str:
+    """Returns how the after hook failed, if it fell to us and did."""
     for pid in living(mailbox):
         processes.send(pid, signal.SIGTERM)
     deadline = time.monotonic() + _GRACE
@@ -78,8 +79,12 @@ def end(mailbox: Mailbox) -> None:
 
     # Whatever its agent did not get to, or could not do.
     problems = cleanup.end_processes(remaining, mailbox)
+    hook_failure = ""
     with contextlib.suppress(FileNotFoundError):
         for setting in mailbox.unfinished_settings():
-            problems += cleanup.after_runner(setting, mailbox, remaining).leftovers
+            outcome = cleanup.after_runner(setting, mailbox, remaining)
+            problems += outcome.leftovers
+            hook_failure = outcome.hook_failure
     if problems:
-        raise OSError("; ".join(sorted(set(problems))))
+        raise OSError("; ".join(filter(None, [*sorted(set(problems)), hook_failure])))
+    return hook_failure

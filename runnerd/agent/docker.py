@@ -1,12 +1,12 @@
 """Command lines for Docker and Podman, and removing what a job made with them."""
 
-import contextlib
 import json
 import os
 import time
 from typing import Dict, List
 
-from . import commands, files, lease, messages
+from . import commands, lease, messages
+from .docker_options import RUN_SWITCHES, parse, words
 
 ENGINES = ("docker", "podman")
 LABEL = "runnerd.allocation"
@@ -54,6 +54,17 @@ def gpu_options(container: messages.Container, setting: messages.Setting) -> Lis
     return options
 
 
+def with_gpus(
+    options: List[str], container: messages.Container, setting: messages.Setting
+) -> List[str]:
+    """A job's options, then the pool's, then those for the GPUs. The last of a kind wins."""
+    ours = gpu_options(container, setting)
+    theirs = parse([*options, *container.args], RUN_SWITCHES)[0]
+    if "--group-add=keep-groups" in ours:  # Podman takes no other group beside that
+        theirs = [option for option in theirs if option.name != "--group-add"]
+    return words(theirs) + ours
+
+
 def _groups(engine: str, devices: List[str]) -> List[str]:
     if engine == "podman":
         return ["keep-groups"]
@@ -69,7 +80,7 @@ def command(setting: messages.Setting, options: List[str]) -> List[str]:
     argv.append("--security-opt=label=disable" if container.engine == "podman" else "--init")
     if not container.entrypoint:  # an image that starts its own runner keeps its own user
         argv.append("--user=" + _me_inside(container.engine))
-    return [*argv, *container.args, *gpu_options(container, setting), container.image]
+    return [*argv, *with_gpus([], container, setting), container.image]
 
 
 def _me_inside(engine: str) -> str:
@@ -78,6 +89,14 @@ def _me_inside(engine: str) -> str:
         return "0:0"
     info = commands.output([engine, "info", "--format={{json .SecurityOptions}}"], _TIMEOUT)
     return "0:0" if "name=rootless" in info else "{}:{}".format(os.getuid(), os.getgid())
+
+
+def context_variables() -> Dict[str, str]:
+    """The engine that the account has chosen. A job's throwaway home knows nothing of that."""
+    result = commands.run(
+        ["docker", "context", "inspect", "--format={{.Endpoints.docker.Host}}"], 30
+    )
+    return {"DOCKER_HOST": result.stdout.strip()} if result.code == 0 else {}
 
 
 def image_command(engine: str, image: str) -> List[str]:
@@ -113,26 +132,14 @@ def _lingers(listing: List[str]) -> bool:
     return False
 
 
-def note_image(setting: messages.Setting, image: str) -> None:
-    with open(_image_list(setting), "a", encoding="utf-8") as file:
-        file.write(image + "\n")
-
-
-def _image_list(setting: messages.Setting) -> str:
-    return os.path.join(setting.directory, "images")
-
-
-def reclaim(engine: str, setting: messages.Setting) -> None:
+def reclaim(engine: str, setting: messages.Setting, images: List[str]) -> None:
     """Take back the files that a container's users own, through an image that the job used."""
     if engine == "podman" and os.getuid():
         commands.run([engine, "unshare", "chown", "-hR", "0:0", setting.directory], _TIMEOUT * 5)
         return
-    images = [setting.spec.container.image]
-    with contextlib.suppress(OSError):
-        images += files.read(_image_list(setting), 65536, tail=True).split()
     argv = [engine, "run", "--rm", "--pull=never", "--network=none", "--user=0:0"]
     argv += ["--label=" + label(setting), "--env=NVIDIA_VISIBLE_DEVICES=void"]
     argv += ["--volume={}:/reclaim".format(setting.directory), "--entrypoint=chown", "--"]
-    for image in sorted(set(filter(None, images)))[:10]:
+    for image in images:
         if commands.run([*argv, image, "-hR", _me_inside(engine), "/reclaim"], 600).code == 0:
             return

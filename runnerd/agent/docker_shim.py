@@ -9,14 +9,16 @@ import re
 import sys
 from typing import Dict, List
 
-from . import docker, lease, messages, network, shims
+from . import cleanup, docker, lease, messages, network, shims
 from .docker_options import GLOBAL_SWITCHES, RUN_SWITCHES, Option, parse, words
 
 _GPU_DEVICE = re.compile(r"/dev/(nvidia|kfd|dri)|(nvidia|amd)\.com/gpu")
 _GPU_VARIABLES = ("NVIDIA_VISIBLE_DEVICES", *lease.BY_INDEX)
 # These would show or remove other people's things, as in `docker stop $(docker ps -q)`.
-_FILTERED = ["ps", "container ls", "container list", "container ps"]
+_FILTERED = ["ps", "container ls", "container list", "container ps", "network ls", "volume ls"]
 _FILTERED += [kind + " prune" for kind in ("container", "image", "network", "system", "volume")]
+_ENDING = ("kill", "pause", "restart", "rm", "stop")
+_ALL = re.compile(r"--all$|-[fiv]*a[fiv]*$")  # Podman only
 _SOCKET = "/var/run/docker.sock"
 
 
@@ -27,7 +29,9 @@ def rewrite(args: List[str], setting: messages.Setting) -> List[str]:
     name = " ".join(verb)
     if name in ("run", "create", "container run", "container create"):
         rest = _new_container(rest, setting)
-    elif name == "network create":
+    elif name == "system reset" or (name.split(" ")[-1] in _ENDING and any(map(_ALL.match, rest))):
+        raise OSError("that would reach other jobs' containers; name yours, as in $(docker ps -aq)")
+    elif name in ("network create", "volume create"):
         rest = ["--label=" + docker.label(setting), *rest]
     elif name in _FILTERED:
         rest = ["--filter=label=" + docker.label(setting), *rest]
@@ -52,6 +56,12 @@ def _new_container(args: List[str], setting: messages.Setting) -> List[str]:
     env = shims.job_environment(setting)
     spelt_out = {Option("--env", "{}={}".format(*pair)) for pair in env.items()}
     options = [o for o in options if not _is_replaced(o) and o not in spelt_out]
+    # Podman runs with the account's HOME and PATH, so these cannot go by name.
+    by_name = {Option("--env", n): n for n in setting.host_env if n in os.environ}
+    options = [
+        Option("--env", "{}={}".format(by_name[o], os.environ[by_name[o]])) if o in by_name else o
+        for o in options
+    ]
     for option in options:
         source = (option.value or "").split(":")[0]
         # Docker would create it as root's, and Podman would fail.
@@ -59,14 +69,14 @@ def _new_container(args: List[str], setting: messages.Setting) -> List[str]:
         if option.name == "--volume" and inside and not os.path.lexists(source):
             os.makedirs(source, exist_ok=True)
     image = containers.images.get(rest[0], rest[0])
-    docker.note_image(setting, image)
+    cleanup.note_image(setting, image)
 
     first = ["--env=" + name for name in sorted(env)]  # the workflow's own come later, and win
     if setting.spec.ca_file:
         first.append("--volume={}:{}:ro".format(network.bundle(setting), network.BUNDLE_INSIDE))
         first += ["--env={}={}".format(n, network.BUNDLE_INSIDE) for n in network.CA_VARIABLES]
-    last = [*containers.args, *docker.gpu_options(containers, setting)]
-    return [*first, *words(options), *last, "--label=" + docker.label(setting), image, *rest[1:]]
+    last = docker.with_gpus(words(options), containers, setting)
+    return [*first, *last, "--label=" + docker.label(setting), image, *rest[1:]]
 
 
 def _is_replaced(option: Option) -> bool:

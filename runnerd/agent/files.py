@@ -28,6 +28,18 @@ def create(path: str, data: bytes) -> None:
         file.write(data)
 
 
+def try_writing(directory: str) -> None:
+    """A quota can be spent on a filesystem that still shows free space."""
+    path = os.path.join(directory, "trial")
+    try:
+        create(path, bytes(1 << 20))
+    except OSError as error:
+        raise OSError("cannot write to {}: {}".format(directory, error.strerror)) from None
+    finally:
+        with contextlib.suppress(OSError):
+            os.unlink(path)
+
+
 def read(path: str, limit: int, tail: bool = False) -> str:
     """Read a regular file, following no link. A longer one is an error, unless its tail will do."""
     with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:

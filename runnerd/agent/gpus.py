@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import re
 import shutil
 import socket
 import time
@@ -19,6 +20,7 @@ _TOOLS: List[List[Tuple[str, _Reader]]] = [
     [("amd-smi", amd.discover_with_amd_smi), ("rocm-smi", amd.discover_with_rocm_smi)],
 ]
 _CORRUPT_INFOROM = 14  # nvidia-smi's code for a fault that does not affect work
+_NO_CARDS = re.compile(r"lists no GPU|nvidia-smi exited with code [69]:|amdgpu not found")
 _MAX_OUTPUT = 4 * 1024 * 1024
 _MAX_GPUS = 256
 _LOCK = "runnerd-gpu-"
@@ -40,13 +42,14 @@ def discover(timeout: float, idle_mib: int) -> Inventory:
                 if len({gpu.id for gpu in found}) != len(found) or len(found) > _MAX_GPUS:
                     raise ValueError("it lists a GPU twice, or too many")
                 gpus += found
-                problems.append(name + " lists no GPU")
+                problems += [] if found else [name + " lists no GPU"]
             except OSError as error:
                 problems.append(str(error))
             except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
                 problems.append("cannot read what {} printed: {!s:.200}".format(name, error))
             break
-    if not gpus:
+    # The other vendor's tool may be installed with no card to show. Any other failure counts.
+    if not gpus or any(not _NO_CARDS.search(problem) for problem in problems):
         return Inventory([], "; ".join(problems) or NO_TOOL)
     locked = _locked_ids()
     taken = "another runner has leased it"

@@ -14,11 +14,11 @@ def run(name: str, script: str, setting: messages.Setting, log: str) -> None:
     env[processes.TAG] = setting.spec.allocation
     with open(log, "wb") as output:
         child = subprocess.Popen(
-            ["bash", "-e", "-c", script],
+            [b"bash", b"-e", b"-c", commands.utf8(script)],
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,
-            env=env,
+            env={commands.utf8(name): commands.utf8(value) for name, value in env.items()},
             start_new_session=True,
         )
     try:

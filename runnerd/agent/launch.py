@@ -70,6 +70,8 @@ def setting(
     hardware = dict(_inherited(*_FROM_SLURM), **lease.environment(spec, leased))
     directory = os.path.join(scratch, runner)
     host_env = _inherited(*_FOR_ENGINES)
+    if spec.job_containers.engine == "docker" and "DOCKER_HOST" not in host_env:
+        host_env.update(docker.context_variables())
     return messages.Setting(spec, runner, directory, leased, cache_dir, host_env, hardware)
 
 

@@ -56,7 +56,8 @@ def _granted(count: int, inventory: messages.Inventory) -> List[Gpu]:
         raise Unfit(inventory.problem, messages.HOST_UNFIT)
     else:
         visible = [gpu for gpu in inventory.gpus if gpu.vendor in lists]
-        granted = [g for g in visible if {g.number, g.id} & set(lists[g.vendor].split(","))]
+        chosen = {vendor: set(text.split(",")) for vendor, text in lists.items()}
+        granted = [g for g in visible if {g.position or g.number, g.selector} & chosen[g.vendor]]
         if len(visible) == count:  # a cgroup hides the others, and may renumber these
             granted = visible
     if len(granted) < count:

@@ -13,11 +13,12 @@ from typing import Iterator, List, Optional, Tuple
 from . import files, messages, processes
 
 LOG = "agent.log"
+SCRATCH = ".scratch"
 
 
 def scratch_path(scratch_dir: str, allocation: str) -> str:
     """Where an allocation's runners live. It is beside the mailbox, never in it."""
-    return os.path.join(scratch_dir, allocation + ".scratch")
+    return os.path.join(scratch_dir, allocation + SCRATCH)
 
 
 class Mailbox:

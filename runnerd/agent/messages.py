@@ -12,6 +12,7 @@ M = TypeVar("M")
 FORMAT = 1
 MAX_MESSAGE = 256 * 1024
 MAX_FRAME = 16 * 1024 * 1024
+MAX_DEPTH = 64
 # Sets a frame apart from whatever banners and login scripts print.
 MARKER = b"@runnerd "
 
@@ -30,6 +31,7 @@ class Gpu(NamedTuple):
     name: str
     selector: str  # its value in the vendor's variable
     device: str = ""  # AMD's render node
+    position: str = ""  # as AMD's runtime counts, and so Slurm's variable
     holder: str = ""  # who is using it
     fault: str = ""
 
@@ -65,6 +67,9 @@ class Spec(NamedTuple):
     env: Dict[str, str]
     container: Container
     job_containers: Container
+    backend: str = ""  # this and the next two let a daemon rebuild its record
+    host: str = ""
+    whole_host: bool = False
     ca_file: str = ""
     gpus: int = 0  # how many the job must have
     lease: List[str] = []  # their ids, unless Slurm chooses them
@@ -97,6 +102,7 @@ class Start(NamedTuple):
     repositories: List[str]
     refused_events: List[str]
     allow_forks: bool
+    scope: str = ""  # only to be reported back
     # For an image that starts its own runner:
     token_variable: str = ""
     variables: Dict[str, str] = {}
@@ -121,6 +127,9 @@ class Report(NamedTuple):
     took_job: bool = False
     repository: str = ""
     run_id: int = 0
+    scope: str = ""
+    version: str = ""  # the runner's
+    interrupted: bool = False  # by a signal from outside
     blame: str = ""
     blamed_gpus: List[str] = []
 
@@ -172,7 +181,8 @@ def _typed(kind: Any, value: Any, name: str) -> Any:
         return kind(**{f: _typed(kind.__annotations__[f], value[f], f) for f in known})
     if isinstance(value, list):
         return [_typed(kind.__args__[0], item, name) for item in value]
-    return value
+    # Half a surrogate pair could be neither stored nor printed.
+    return value.encode(errors="replace").decode() if isinstance(value, str) else value
 
 
 def frame(fields: Dict[str, Any]) -> bytes:
@@ -195,4 +205,10 @@ def parse_object(text: str, limit: int) -> Dict[str, Any]:
         raise ValueError("nested too deeply") from None
     if not isinstance(value, dict):
         raise ValueError("not a JSON object")
+    level: List[Any] = [value]
+    for _ in range(MAX_DEPTH):
+        items = (item for one in level for item in (one.values() if isinstance(one, dict) else one))
+        level = [item for item in items if isinstance(item, (dict, list))]
+    if level:
+        raise ValueError("nested too deeply")
     return value

@@ -37,9 +37,10 @@ def discover(ask: Ask, idle_mib: int) -> List[Gpu]:
 def holder(pid: object, used_mib: str, idle_mib: int) -> str:
     if pid:
         return "process {!s:.20} is using it".format(pid)
-    if used_mib.isdecimal() and int(used_mib) > idle_mib:
-        return "{} MiB of its memory are in use".format(used_mib)
-    return ""
+    if used_mib.startswith("["):  # as in [N/A] and [Insufficient Permissions]
+        return ""
+    used = float(used_mib)
+    return "" if used <= idle_mib else "{:.0f} MiB of its memory are in use".format(used)
 
 
 def _rows(text: str, cells: int, uuid_at: int) -> List[List[str]]:

@@ -4,16 +4,21 @@ Each request has a thread of its own, so a hung mount or a long pull delays noth
 """
 
 import contextlib
+import glob
+import json
 import os
 import select
 import sys
 import threading
+import time
 from typing import Any, Callable, Dict, List, Optional
 
-from . import cache, cleanup, commands, detach, files, gpus, messages
+from . import cache, cleanup, commands, detach, files, gpus, messages, processes, pruning
 from .doorbell import Doorbell
-from .mailbox import Mailbox, scratch_path
+from .mailbox import SCRATCH, Mailbox, scratch_path
 
+_LONGEST_JOB = 6 * 86400  # GitHub ends a job after five days
+_MAX_THREADS = 512  # on a hung mount, each request leaves one behind
 _POLL_INTERVAL = 0.5
 _LISTINGS_PER_SECOND = 100  # to spare a shared filesystem when very many allocations wait
 
@@ -75,8 +80,44 @@ class Relay:
     def do_inventory(self, timeout: float, idle_mib: int) -> str:
         return messages.encode(gpus.discover(timeout, idle_mib))
 
-    def do_expire_workspaces(self, scratch_dir: str) -> None:
+    def do_tidy(self, scratch_dir: str, cache_limit: int) -> None:
         cleanup.expire_workspaces(scratch_dir)
+        self._install()
+        pruning.prune(self._work_dir, cache_limit)
+
+    def do_survey(self, prefix: str, scratch_dir: str) -> Dict[str, Optional[str]]:
+        """The allocations that have files here, each with its spec unless only scraps are left."""
+        self._install()
+        names = {name for name in os.listdir(self._work_dir) if not name.endswith(SCRATCH)}
+        with contextlib.suppress(FileNotFoundError):
+            scraps = [name for name in os.listdir(scratch_dir) if name.endswith(SCRATCH)]
+            names.update(name[: -len(SCRATCH)] for name in scraps)
+        found: Dict[str, Optional[str]] = {}
+        for name in (name for name in names if name.startswith(prefix)):
+            mailbox = self._mailbox(name)
+            try:
+                found[name] = messages.encode(mailbox.spec())
+            except (FileNotFoundError, NotADirectoryError, ValueError):
+                # Its job may still be running, on a node that we cannot see.
+                traces = (mailbox.path, scratch_path(scratch_dir, name))
+                ours = [os.lstat(t) for t in traces if os.path.lexists(t)]
+                if all(
+                    t.st_uid == os.getuid() and t.st_mtime < time.time() - _LONGEST_JOB
+                    for t in ours
+                ):
+                    found[name] = None
+        return found
+
+    def do_real_paths(self, paths: List[str]) -> Dict[str, str]:
+        return {path: os.path.realpath(path) for path in paths}
+
+    def do_sees_owner(self, state_dir: str, node: str, pid: int) -> bool:
+        for path in glob.glob(os.path.join(glob.escape(state_dir), "owner-*")):
+            with contextlib.suppress(OSError, ValueError, TypeError):
+                owner = processes.Identity(*json.loads(files.read(path, 1000)))
+                if (owner.node, owner.pid) == (node, pid):
+                    return True
+        return False
 
     def do_open(self, allocation: str, spec: str) -> None:
         self._install()
@@ -137,8 +178,8 @@ class Relay:
     def do_alive(self, allocations: List[str]) -> List[str]:
         return [name for name in allocations if detach.is_present(self._mailbox(name))]
 
-    def do_end(self, allocation: str) -> None:
-        detach.end(self._mailbox(allocation))
+    def do_end(self, allocation: str) -> str:
+        return detach.end(self._mailbox(allocation))
 
 
 def _in_background(function: Callable[..., None], *args: Any) -> None:
@@ -165,7 +206,9 @@ def main(work_dir: str, install: Callable[[], str]) -> None:
     try:
         for line in sys.stdin.buffer:
             request = messages.unframe(line)
-            if request:
+            if request and threading.active_count() > _MAX_THREADS:
+                relay.send(id=request["id"], error="too many requests hang; is work_dir hung?")
+            elif request:
                 _in_background(relay.serve, request)
     finally:
         commands.abandon()

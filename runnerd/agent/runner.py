@@ -15,8 +15,9 @@ from .mailbox import Mailbox
 IDLE_GRACE = 120  # lets a living daemon deregister an idle runner first
 _HANDOVER = 2  # for a job that was assigned just before the runner was deregistered
 _REFUSAL_GRACE = 15  # for the runner to send GitHub the log that says why
-_TERM_GRACE = 20
+_TERM_GRACE = 12  # leaves most of Slurm's usual KillWait for the after hook
 _STATUS_LINE = re.compile(r"^[\d-]+ [\d:]+Z: (.*)")
+_VERSION = re.compile(r"^Current runner version: '([\d.]{1,20})'")
 _RESULT = re.compile(r"^Job .* completed with result: (\w{1,20})$")
 
 
@@ -31,6 +32,10 @@ class Runner:
         self.stopping = False  # by the daemon's order
         self.timed_out = False
         self.hook_failed = False
+        self.rejected = False  # by GitHub, as too old
+        self.version = ""
+        self.scope = order.scope
+        self._credential = order.credential
         self.arrival: Optional[Arrival] = None
         self._spec = spec
         self._setting = setting
@@ -130,7 +135,12 @@ class Runner:
 
     def _read_line(self, line: str) -> None:
         if line and "Connected to GitHub" not in line:  # printed even when it is not
-            self._tail.append(line[:300])
+            self._tail.append(line.replace(self._credential or "\0", "***")[:300])
+        version = _VERSION.match(line)
+        if version and not self.connected:
+            self.version = version.group(1)
+        if "is deprecated" in line and not self.took_job:
+            self.rejected = True
         match = _STATUS_LINE.match(line)
         status = match.group(1) if match else ""
         result = _RESULT.match(status)
@@ -164,5 +174,11 @@ class Runner:
             return "its job " + self._result.replace("canceled", "was cancelled")
         if self.stopping:
             return "stopped"
+        if self.rejected:
+            return (
+                "GitHub rejects runner {} as too old; update runner_dir or the image ({})".format(
+                    self.version, self._tail[-1]
+                )
+            )
         when = "during its job" if self.took_job else "before any job"
         return "the runner exited with code {} {}: {}".format(code, when, "; ".join(self._tail))

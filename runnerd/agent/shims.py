@@ -8,6 +8,7 @@ import sys
 from typing import Dict, List
 
 from . import docker, files, lease, messages
+from .commands import utf8
 
 _HOST_PATHS = ("PATH", "LD_LIBRARY_PATH", "HOME", "TMPDIR")
 
@@ -60,4 +61,4 @@ def become(argv: List[str], env: Dict[str, str]) -> None:
     ):  # Python ignores them, and children inherit that
         signal.signal(signum, signal.SIG_DFL)
     sys.stdout.flush()
-    os.execve(argv[0], argv, env)
+    os.execve(argv[0], list(map(utf8, argv)), {utf8(k): utf8(v) for k, v in env.items()})

@@ -11,7 +11,7 @@ import sys
 import time
 from typing import Any, List, Optional, Set
 
-from . import cleanup, launch, lease, messages, processes
+from . import cleanup, files, launch, lease, messages, processes
 from .doorbell import Doorbell
 from .mailbox import Mailbox, scratch_path
 from .runner import Runner
@@ -68,6 +68,7 @@ class Supervisor:
         processes.adopt_orphans()
         os.makedirs(self._spec.scratch_dir, 0o700, exist_ok=True)
         os.mkdir(self._scratch, 0o700)
+        files.try_writing(self._scratch)
         self._become_ready()
 
     def _clean_up(self) -> None:
@@ -144,6 +145,8 @@ class Supervisor:
             runner=runner.name,
             runner_state=runner.state,
             runner_reason=runner.reason,
+            scope=runner.scope,
+            version=runner.version,
             took_job=runner.took_job,
             repository=runner.arrival.repository if runner.arrival else "",
             run_id=runner.arrival.run_id if runner.arrival else 0,
@@ -153,6 +156,8 @@ class Supervisor:
         self._runner = None
         if self._signalled or runner.took_job or runner.hook_failed:
             self._exit(runner.reason, failed=runner.hook_failed)
+        elif runner.rejected:
+            self._exit(runner.reason, failed=True)
         elif runner.stopping or (runner.connected and not runner.timed_out):
             self._become_ready()  # no job touched it, so another scope's runner may follow
         else:
@@ -163,7 +168,9 @@ class Supervisor:
         self._update(state=messages.READY)
 
     def _exit(self, reason: str, failed: bool = False) -> None:
-        self._update(state=messages.EXITED, reason=reason, failed=failed)
+        self._update(
+            state=messages.EXITED, reason=reason, failed=failed, interrupted=self._signalled
+        )
 
     def _update(self, **changes: Any) -> None:
         self._report = self._report._replace(**changes)

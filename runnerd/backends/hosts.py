@@ -1,9 +1,8 @@
 """Plain machines. An allocation is a detached agent, with a lease on some of a host's GPUs."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 
-from runnerd.backends.protocol import Observation
+from runnerd.backends.protocol import Ending, Observation
 from runnerd.config.backends import HostsBackend
 from runnerd.config.pools import Pool
 from runnerd.link.channel import LinkError
@@ -18,7 +17,7 @@ class Hosts:
     def __init__(self, config: HostsBackend, machines: Mapping[str, Machine]) -> None:
         self._config = config
         self._machines = machines
-        self._cards: dict[str, set[str]] = {host: set() for host in machines}  # ever seen
+        self._cards: dict[str, int] = {}  # the most that each host has shown
 
     def machine(self, allocation: Allocation) -> Machine:
         return self._machines[allocation.host]
@@ -47,20 +46,14 @@ class Hosts:
             found = await self._machines[host].inventory(config.probe_timeout, config.idle_gpu_mib)
         except (RelayError, ValueError) as error:
             return Inventory((), f"cannot list its GPUs: {error}")
-        inventory = Inventory(
-            tuple(Gpu(g.id, g.number, g.vendor, g.name, g.holder, g.fault) for g in found.gpus),
-            found.problem,
-        )
-        if found.problem:
-            return inventory
-        # A card that fell off the bus must not turn a lease of the whole host into a smaller one.
-        cards = {gpu.index.partition(":")[0] for gpu in inventory.gpus}
-        self._cards[host] |= cards
-        vanished = [
-            Gpu(f"vanished-{index}", index, "", "", fault="it has vanished from the list")
-            for index in sorted(self._cards[host] - cards)
-        ]
-        return replace(inventory, gpus=(*inventory.gpus, *vanished))
+        gpus = tuple(Gpu(g.id, g.number, g.vendor, g.name, g.holder, g.fault) for g in found.gpus)
+        # When a card drops out, the others' indices shift, and may then name somebody else's.
+        cards = len({(gpu.vendor, gpu.index.partition(":")[0]) for gpu in gpus})
+        most = self._cards[host] = max(cards, self._cards.get(host, 0))
+        if cards < most and not found.problem:
+            return Inventory((), f"only {cards} of its {most} GPUs are listed")
+        return Inventory(gpus, found.problem)
 
-    async def release(self, allocation: Allocation) -> None:
-        await self.machine(allocation).end_agent(allocation.name)
+    async def release(self, allocation: Allocation) -> Ending:
+        hook_failure = await self.machine(allocation).end_agent(allocation.name)
+        return Ending(hook_failure, failed=bool(hook_failure))

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from runnerd.config.pools import Pool
 from runnerd.link.machine import Machine
@@ -26,6 +26,15 @@ class Observation:
     sightings: dict[str, Sighting] = field(default_factory=dict)  # what is missing is unknown
     inventory: Inventory | None = None
     problem: str = ""
+    # The handles of all the account's requests that have not started, asked about or not.
+    waiting: dict[str, str] = field(default_factory=dict)
+
+
+class Ending(NamedTuple):
+    """What a release found out, if anything."""
+
+    reason: str = ""
+    failed: bool = False
 
 
 class Backend(Protocol):
@@ -42,5 +51,5 @@ class Backend(Protocol):
     ) -> Observation:
         """Everything on one host or, if it does its own placing, on the whole backend."""
 
-    async def release(self, allocation: Allocation) -> None:
+    async def release(self, allocation: Allocation) -> Ending:
         """Returns only once it is certain to end. Safe to repeat."""

@@ -2,10 +2,10 @@
 
 import asyncio
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from runnerd.backends import slurm_commands as commands
-from runnerd.backends.protocol import BackendError, Observation, Rejected
+from runnerd.backends.protocol import BackendError, Ending, Observation, Rejected
 from runnerd.config.backends import SlurmBackend
 from runnerd.config.pools import Pool
 from runnerd.link.channel import LinkError
@@ -21,7 +21,8 @@ _EXIT_GRACE = 1.0
 
 
 class Slurm:
-    def __init__(self, config: SlurmBackend, machine: Machine) -> None:
+    def __init__(self, config: SlurmBackend, machine: Machine, pools: Iterable[Pool] = ()) -> None:
+        self._clusters = sorted({c for pool in pools for c in pool.slurm.clusters or [""]}) or [""]
         self.rest = config.poll_interval
         self._machine = machine
         self._turns = asyncio.Semaphore(_COMMANDS_AT_ONCE)
@@ -51,27 +52,33 @@ class Slurm:
     async def observe(
         self, host: str, allocations: Sequence[Allocation], with_inventory: bool
     ) -> Observation:
-        by_cluster: dict[str, list[str]] = {}
-        for allocation in allocations:
-            cluster = commands.cluster_of(allocation.handle)
-            by_cluster.setdefault(cluster, []).append(allocation.name)
-        sightings: dict[str, Sighting] = {}
         try:
-            for cluster, names in by_cluster.items():
-                for row in await self._list(names, cluster):
-                    if row.name not in sightings or row.sighting.presence is Presence.PRESENT:
-                        sightings[row.name] = row.sighting
+            rows = await self._list(allocations)
             await self._machine.collect_reports()  # an agent's last words come before its absence
         except (BackendError, LinkError, RelayError) as error:
             return Observation(problem=str(error))
-        return Observation(sightings | self._confirm_missing(allocations, sightings))
+        sightings: dict[str, Sighting] = {}
+        for row in rows:
+            if row.name not in sightings or row.sighting.presence is Presence.PRESENT:
+                sightings[row.name] = row.sighting
+        waiting = {row.name: row.sighting.handle for row in rows if row.pending}
+        return Observation(
+            sightings | self._confirm_missing(allocations, sightings), waiting=waiting
+        )
 
-    async def _list(self, names: list[str], cluster: str) -> list[commands.Row]:
-        argv = commands.squeue((await self._machine.facts()).user, names, cluster)
-        result = await self._machine.command(argv, _TIMEOUT, env=commands.SQUEUE_ENV)
-        if result.code != 0:
-            raise BackendError(f"squeue: {commands.complaint(result.stderr)}")
-        return commands.parse_rows(result.stdout, cluster)
+    def _clusters_of(self, allocation: Allocation) -> list[str]:
+        """Without a handle, it could be on any cluster that a pool names."""
+        return [commands.cluster_of(allocation.handle)] if allocation.handle else self._clusters
+
+    async def _list(self, allocations: Sequence[Allocation]) -> list[commands.Row]:
+        user, rows = (await self._machine.facts()).user, []
+        for cluster in sorted({c for a in allocations for c in self._clusters_of(a)}):
+            argv = commands.squeue(user, cluster)
+            result = await self._machine.command(argv, _TIMEOUT, env=commands.SQUEUE_ENV)
+            if result.code != 0:
+                raise BackendError(f"squeue: {commands.complaint(result.stderr)}")
+            rows += commands.parse_rows(result.stdout, cluster)
+        return rows
 
     def _confirm_missing(
         self, allocations: Sequence[Allocation], seen: dict[str, Sighting]
@@ -87,17 +94,23 @@ class Slurm:
             if now - since >= _SETTLE
         }
 
-    async def release(self, allocation: Allocation) -> None:
+    async def release(self, allocation: Allocation) -> Ending:
         if allocation.presence is Presence.GONE:
-            return
-        if allocation.finished:
+            return Ending()
+        if allocation.finished and allocation.node:
             # It is ending by itself. Let it, so that accounting shows COMPLETED, not CANCELLED.
             await asyncio.sleep(_EXIT_GRACE)
+            if allocation.interrupted and not allocation.attempts:
+                for row in await self._list([allocation]):  # only Slurm knows why
+                    if row.name == allocation.name and row.sighting.presence is Presence.GONE:
+                        return Ending(row.sighting.reason)
         user = (await self._machine.facts()).user
-        argv = commands.scancel(user, allocation.name, commands.cluster_of(allocation.handle))
-        async with self._turns:
-            result = await self._machine.command(argv, _TIMEOUT)
-        if result.code != 0 and "already completing or completed" not in result.stderr:
-            raise BackendError(f"scancel: {commands.complaint(result.stderr)}")
+        for cluster in self._clusters_of(allocation):
+            async with self._turns:
+                argv = commands.scancel(user, allocation.name, cluster)
+                result = await self._machine.command(argv, _TIMEOUT)
+            if result.code != 0 and "already completing or completed" not in result.stderr:
+                raise BackendError(f"scancel: {commands.complaint(result.stderr)}")
         if not allocation.handle and not allocation.node:
             raise BackendError("its submission had no clear answer, and may yet appear")
+        return Ending()

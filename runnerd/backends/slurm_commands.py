@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from runnerd.config.pools import Pool
@@ -29,11 +29,11 @@ _ENDED = {
     "PREEMPTED",
     "TIMEOUT",
 }
+# Reasons that no amount of waiting cures.
 _ADVICE = {
-    re.compile(r"TimeLimit$|MaxWallDuration"): "lower the pool's job_timeout or max_lifetime",
-    re.compile(
-        r"^PartitionConfig$|^PartitionNodeLimit$"
-    ): "it asks for more than the partition has",
+    re.compile(r"^PartitionTimeLimit|MaxWallDuration"): "lower job_timeout or max_lifetime",
+    re.compile(r"^Partition(Config|NodeLimit)|^BadConstraints"): "the partition cannot grant this",
+    re.compile(r"^(QOS|Assoc)Max\w+Per(Job|Node)"): "it asks for more than one job may have",
 }
 # The controller may have accepted the job all the same.
 _UNCLEAR = re.compile(r"timed out|Zero Bytes|Connection reset|Unexpected message|receive failure")
@@ -42,12 +42,13 @@ _FOR_NOW = re.compile(
     r"|Required (node|partition) not available|submissions disabled|maximum (number of )?jobs",
     re.IGNORECASE,
 )
-_ROW = re.compile(r"(\d+)\|([^|]+)\|([A-Z_]+)\|([^|]*)\|(.*)")
+_ROW = re.compile(r"([0-9]{1,12})\|([^|]{1,64})\|([A-Z_]{1,40})\|([^|]*)\|([^|]*)\|(.{0,500}).*")
 
 
 class Row(NamedTuple):
     name: str
     sighting: Sighting
+    pending: bool
 
 
 def sbatch(name: str, mailbox: str, pool: Pool, avoid: Sequence[str] = ()) -> list[str]:
@@ -83,15 +84,15 @@ def _excluding(nodes: Sequence[str], args: Sequence[str]) -> list[str]:
     return [f"--exclude={','.join([*own[-1:], *nodes])}"] if nodes else []
 
 
-def squeue(user: str, names: Iterable[str], cluster: str) -> list[str]:
+def squeue(user: str, cluster: str) -> list[str]:
+    """All of the user's, so that a request that we gave up on shows too."""
     return [
         "squeue",
         "--noheader",
         "--all",  # hidden partitions too
         "--states=all",
-        "--format=%A|%j|%T|%S|%r",
+        "--format=%A|%j|%T|%S|%P|%r",
         f"--user={user}",
-        f"--name={','.join(names)}",
         *_on(cluster),
     ]
 
@@ -130,21 +131,33 @@ def complaint(stderr: str) -> str:
 def parse_rows(stdout: str, cluster: str) -> list[Row]:
     rows = []
     for match in filter(None, map(_ROW.fullmatch, stdout.splitlines())):
-        number, name, state, start, reason = match.groups()
+        number, name, state, start, partitions, reason = match.groups()
         handle = f"{number};{cluster}" if cluster else number
-        rows.append(Row(name, _sighting(handle, state, start, reason.strip())))
+        rows.append(
+            Row(
+                name,
+                _sighting(handle, state, start, reason.strip(), "," not in partitions),
+                state == "PENDING",
+            )
+        )
     return rows
 
 
-def _sighting(handle: str, state: str, start: str, reason: str) -> Sighting:
+def _sighting(handle: str, state: str, start: str, reason: str, one_partition: bool) -> Sighting:
     reason = "" if reason == "None" else reason
     if state in _ENDED:
         detail = f" ({reason})" if reason else ""
-        return Sighting(Presence.GONE, f"Slurm ended it as {state}{detail}", handle)
+        return Sighting(
+            Presence.GONE,
+            f"Slurm ended it as {state}{detail}",
+            handle,
+            interrupted=state in ("PREEMPTED", "NODE_FAIL"),
+        )
     if state == "RUNNING":
         return Sighting(Presence.PRESENT, "", handle, running=True)
     if state != "PENDING":
         return Sighting(Presence.PRESENT, f"Slurm shows it as {state}", handle)
     advice = next((f" ({text})" for sign, text in _ADVICE.items() if sign.search(reason)), "")
     expected = float(start) if re.fullmatch(r"[0-9]{1,11}", start) else None
-    return Sighting(Presence.PRESENT, reason + advice, handle, expected_start=expected)
+    hopeless = bool(advice) and one_partition  # of several, the reason is only one's
+    return Sighting(Presence.PRESENT, reason + advice, handle, False, expected, hopeless)

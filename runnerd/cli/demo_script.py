@@ -12,7 +12,8 @@ from runnerd.cli.render import print_status
 from runnerd.config.load import build
 from runnerd.config.settings import Config
 from runnerd.daemon import logs
-from runnerd.daemon.daemon import Daemon, running
+from runnerd.daemon.core import Core
+from runnerd.daemon.daemon import running
 from runnerd.standin import simulated
 from runnerd.standin.server import StandIn, serving
 from runnerd.standin.world import Job, World
@@ -81,7 +82,7 @@ def _queue_jobs(world: World) -> list[Job]:
     return [*tests, world.queue(run, "upload", ["self-hosted", "small"], needs=tests[-1])]
 
 
-async def _watch(daemon: Daemon, world: World) -> list[str]:
+async def _watch(daemon: Core, world: World) -> list[str]:
     began = time.monotonic()
     told: dict[str, str] = {}
     shown = False
@@ -114,7 +115,7 @@ async def _watch(daemon: Daemon, world: World) -> list[str]:
     return [f"it did not finish within {_TIMEOUT} s"]
 
 
-async def _clean_up(daemon: Daemon, world: World) -> None:
+async def _clean_up(daemon: Core, world: World) -> None:
     """After a failure or Ctrl-C. Agents outlive their daemon, so let it end them first."""
     for job in [job for job in world.jobs.values() if not job.conclusion]:
         world.cancel(job)

@@ -36,6 +36,7 @@ class BackendBase(Section):
     ssh_config: LocalPath | None = None
     ssh_client: Literal["asyncssh", "openssh"] = "asyncssh"
     probe_timeout: Duration = 30.0
+    cache_gib: Count = 50
 
     @model_validator(mode="after")
     def _check_ssh_config(self) -> Self:

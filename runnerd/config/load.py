@@ -34,9 +34,13 @@ _WORDING = {
 def load(path: Path) -> Config:
     token = base_dir.set(path.parent)
     try:
-        return build(read_toml(path), str(path))
+        values = read_toml(path)
+        config = build(values, str(path))
     finally:
         base_dir.reset(token)
+    if "token" in values.get("github", ()) or "secret" in values.get("webhook", ()):
+        config.note_secret_source(path)
+    return config
 
 
 def build(values: dict[str, Any], source: str) -> Config:

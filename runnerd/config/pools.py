@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
+from runnerd.config import exposure
 from runnerd.config.backends import LOCAL
 from runnerd.config.containers import Container, JobContainers
 from runnerd.config.fields import BackendPath, Count, Duration, Section, Several, Text, Word
@@ -63,6 +64,11 @@ class SlurmOptions(Section):
                 if option in options.split():
                     raise ValueError(f"{option} is not allowed: {why}")
         return args
+
+    @property
+    def clusters(self) -> list[str]:
+        named = re.findall(r"(?:^| )(?:--clusters?[= ]|-M ?)(\S+)", " ".join(self.args))
+        return named[-1].split(",") if named else []
 
     @property
     def args_ask_for_gpus(self) -> bool:
@@ -157,9 +163,14 @@ class Pool(Section):
         return self.container is not None and self.container.entrypoint
 
     @property
-    def names_a_gpu_vendor(self) -> bool:
+    def mounts(self) -> list[str]:
         engine = self.container or self.job_containers
-        return engine is not None and engine.gpu in ("nv", "rocm")
+        return list(exposure.mounted(engine.args)) if engine else []
+
+    @property
+    def gpu_vendor(self) -> str | None:
+        engine = self.container or self.job_containers
+        return {"nv": "nvidia", "rocm": "amd"}.get(engine.gpu or "") if engine else None
 
     @cached_property
     def label_set(self) -> frozenset[str]:
@@ -167,7 +178,7 @@ class Pool(Section):
 
     @cached_property
     def has_accelerators(self) -> bool:
-        return bool(self.gpus) or self.slurm.args_ask_for_gpus or self.names_a_gpu_vendor
+        return bool(self.gpus or self.slurm.args_ask_for_gpus or self.gpu_vendor)
 
     @property
     def lifetime(self) -> float:

@@ -1,8 +1,12 @@
 """The whole config, and the checks that span its sections."""
 
+import contextlib
+import os
 import re
+import stat
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from pydantic import Field, field_validator, model_validator
@@ -13,6 +17,7 @@ from pydantic_settings import (
     SettingsConfigDict,
 )
 
+from runnerd.config import exposure
 from runnerd.config.backends import LOCAL, Backend, HostsBackend
 from runnerd.config.fields import LocalPath, suggest
 from runnerd.config.github import GitHub, Scope, Webhook
@@ -47,6 +52,7 @@ class Config(BaseSettings):
     webhook: Webhook | None = None
     backends: dict[str, Backend] = Field(default_factory=dict)
     pools: dict[str, Pool] = Field(min_length=1)
+    _secret_source: Path | None = None
 
     @classmethod
     def settings_customise_sources(
@@ -90,6 +96,28 @@ class Config(BaseSettings):
         pools = (pool for pool in self.pools.values() if pool.backend == backend and pool.gpus)
         return bool(host) and any(host in self.places_of(pool) for pool in pools)
 
+    @property
+    def secret_files(self) -> list[Path]:
+        files = [self.github.token_file, self.github.private_key_file]
+        files.append(self.webhook.secret_file if self.webhook else None)
+        return [file for file in (*files, self._secret_source) if file]
+
+    @property
+    def private_paths(self) -> dict[str, str]:
+        """What no job may reach, and what each holds."""
+        private = {str(file): "a secret of the daemon's" for file in self.secret_files}
+        return private | {str(self.state_dir): "the daemon's state"}
+
+    def secrets_open_to_others(self) -> Iterator[Path]:
+        for file in self.secret_files:
+            with contextlib.suppress(OSError):
+                if file.stat().st_mode & (stat.S_IRGRP | stat.S_IROTH):
+                    yield file
+
+    def note_secret_source(self, file: Path) -> None:
+        """The config file itself holds a secret."""
+        self._secret_source = file
+
     def problems(self) -> Iterator[str]:
         for name, pool in self.pools.items():
             # The name is part of a runner's, which GitHub limits to 64 characters.
@@ -116,7 +144,7 @@ class Config(BaseSettings):
                     yield f"hosts: {host} is not a host of backend {pool.backend}{hint}"
             if "slurm" in pool.model_fields_set:
                 yield f"slurm: backend {pool.backend} is no Slurm cluster; set the pool's backend"
-            if pool.names_a_gpu_vendor and not pool.gpus:
+            if pool.gpu_vendor and not pool.gpus:
                 yield "gpus: its container would use GPUs that it has not leased; set gpus = 1"
         elif pool.hosts:
             yield 'hosts: Slurm chooses the node; use slurm.args = ["--nodelist=..."]'
@@ -129,3 +157,12 @@ class Config(BaseSettings):
                 "container: without one, jobs run as you and can read the daemon's secrets; "
                 "set container, or accept that with allow_unconfined = true"
             )
+        if LOCAL in targets:
+            work_dir = os.path.expanduser(backend.work_dir or self.state_dir / "work")
+            private = {work_dir: "the mailboxes", **self.private_paths}
+            reason = exposure.objection(
+                {source: os.path.realpath(source) for source in pool.mounts},
+                {os.path.realpath(path): what for path, what in private.items()},
+            )
+            if reason:
+                yield f"{'container' if pool.container else 'job_containers'}.args: {reason}"

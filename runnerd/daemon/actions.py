@@ -13,7 +13,19 @@ import structlog
 from runnerd.daemon.allocating import Allocator
 from runnerd.daemon.records import Records
 from runnerd.daemon.registering import Registrar
-from runnerd.model import Action, Close, Deregister, Register, Release, Request, RunnerState, Stop
+from runnerd.model import (
+    Action,
+    Close,
+    Deregister,
+    Fault,
+    HoldBack,
+    Register,
+    Release,
+    Request,
+    RunnerState,
+    Stop,
+    job_key,
+)
 
 log = structlog.get_logger()
 
@@ -33,6 +45,12 @@ class Actions:
         self._on_done = on_done
 
     def start(self, action: Action) -> None:
+        try:
+            self._start(action)
+        except Exception:  # one bad record must not stall the rest of the plan
+            log.exception("an action failed", action=str(action))
+
+    def _start(self, action: Action) -> None:
         records, store = self._records, self._records.store
         match action:
             case Request():
@@ -51,6 +69,8 @@ class Actions:
                 self._spawn(action, name, self._registrar.stop(store.runners[name], job_over))
             case Close(name):
                 records.change_runner(name, state=RunnerState.ENDED, ended_at=records.now())
+            case HoldBack(job_id, reason):
+                records.note_trouble(job_key(job_id), Fault.PASSED_OVER, reason, records.now())
             case _:
                 assert_never(action)
 

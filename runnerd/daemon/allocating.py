@@ -1,12 +1,13 @@
 """Carrying out Request and Release."""
 
+import contextlib
 from collections.abc import Mapping
 
 import structlog
 
 from runnerd.backends.protocol import Backend, BackendError, Rejected
 from runnerd.config.settings import Config
-from runnerd.daemon import specs
+from runnerd.daemon import exposure, specs
 from runnerd.daemon.records import Records
 from runnerd.daemon.stock import Stock, StockError
 from runnerd.github.errors import GitHubError
@@ -40,12 +41,15 @@ class Allocator:
             records.change_allocation(name, reason=reason)
 
         try:
+            await exposure.check(self._config, pool, machine)
             spec = await specs.prepare(self._config, allocation, machine, self._stock, say)
             if name not in records.store.allocations:  # withdrawn while its image was pulled
                 return None
             records.change_allocation(name, submitted=True, reason="")
             await records.store.flush()
             await machine.open_mailbox(spec)
+        except exposure.Exposed as error:
+            return self._reject(allocation, Fault.REFUSED, str(error))
         except (StockError, RelayError) as error:
             return self._reject(allocation, Fault.BROKEN, str(error))
         except (LinkError, GitHubError, StoreError) as error:
@@ -88,11 +92,13 @@ class Allocator:
         return True
 
     async def release(self, name: str) -> None:
+        with contextlib.suppress(StoreError):  # a full disk must not keep hardware
+            await self._records.store.flush()
         allocation = self._records.store.allocations[name]
         backend = self._backends[allocation.backend]
-        reason = allocation.reason
         try:
-            await backend.release(allocation)
+            ending = await backend.release(allocation)
+            reason = ending.reason or allocation.reason
             machine = backend.machine(allocation)
             if allocation.failed and not allocation.node:  # its agent never got to say why
                 reason = ": ".join(filter(None, [reason, one_line(await machine.agent_log(name))]))
@@ -103,9 +109,8 @@ class Allocator:
             if allocation.leases or allocation.attempts < _REMOVAL_ATTEMPTS:
                 return self._records.postpone(name, leftover)
             log.error("remove this by hand", name=name, reason=leftover)
-        if allocation.failed:
-            key = pool_key(allocation.pool, allocation.host)
-            self._records.note_trouble(key, Fault.BROKEN, reason, allocation.created_at)
+        if allocation.failed or ending.failed:
+            self._records.note_launch(allocation, reason)
         return self._end(name, reason)
 
     def _end(self, name: str, reason: str) -> None:

@@ -1,5 +1,6 @@
 """Logs on stderr: for people, or as JSON lines."""
 
+import contextlib
 import logging
 import os
 import sys
@@ -8,6 +9,14 @@ import structlog
 from structlog.typing import EventDict, Processor, WrappedLogger
 
 from runnerd.text import printable
+
+
+class _Stderr:
+    def msg(self, line: str) -> None:
+        with contextlib.suppress(OSError):  # a full disk must not stop what is being logged
+            os.write(sys.stderr.fileno(), f"{line}\n".encode(errors="backslashreplace"))
+
+    debug = info = warning = error = critical = msg
 
 
 def configure(level: str = "info", as_json: bool = False) -> None:
@@ -32,7 +41,7 @@ def configure(level: str = "info", as_json: bool = False) -> None:
     structlog.configure(
         processors=[*shared, *render],
         wrapper_class=structlog.make_filtering_bound_logger(logging.getLevelName(level.upper())),
-        logger_factory=structlog.WriteLoggerFactory(sys.stderr),
+        logger_factory=lambda *_: _Stderr(),
     )
 
     # Libraries stay at WARNING whatever the level: their debug output can hold credentials.

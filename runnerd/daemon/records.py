@@ -1,7 +1,6 @@
 """Changing allocations, runners and troubles. Each change is logged and wakes a pass."""
 
 import hashlib
-import secrets
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -9,13 +8,16 @@ from typing import Any
 
 import structlog
 
+from runnerd.config.fields import Section
 from runnerd.config.settings import Config
+from runnerd.daemon.names import Names
 from runnerd.model import (
     Allocation,
     AllocationState,
     Fault,
     Request,
     Runner,
+    Standing,
     pool_key,
 )
 from runnerd.planner import backoff
@@ -32,19 +34,29 @@ class Records:
         installation: str,
         store: Store,
         wake: Callable[[], None],
-        clock: Callable[[], float] = time.time,
     ) -> None:
         self.store = store
-        self.now = clock
+        self.names = Names(installation)
         self._config = config
-        self._installation = installation
         self._wake = wake
+        self._settings = {  # by pool_key
+            pool_key(name, host): _digest(pool, config.backends[pool.backend])
+            for name, pool in config.pools.items()
+            for host in config.places_of(pool)
+        }
+
+    def now(self) -> float:
+        return time.time()
+
+    def adopt(self, record: Allocation | Runner) -> None:
+        log.info("found without a record", name=record.name)
+        self._put(record, None)
 
     def add_allocation(self, request: Request) -> Allocation:
         pool_name = request.pool
         pool = self._config.pools[pool_name]
         allocation = Allocation(
-            name=f"{self._installation}.{pool_name.lower()}.{secrets.token_hex(4)}",
+            name=self.names.new_allocation(pool_name),
             pool=pool_name,
             backend=pool.backend,
             created_at=self.now(),
@@ -109,7 +121,7 @@ class Records:
     def note_trouble(self, key: str, fault: Fault, reason: str, began: float) -> None:
         before = self.store.troubles.get(key)
         trouble = backoff.after_failure(before, key, fault, reason, began=began, now=self.now())
-        self.store.put(replace(trouble, settings=self._settings(key)))
+        self.store.put(replace(trouble, settings=self._settings.get(key, "")))
         if before is None or before.reason != reason:
             wait = span(trouble.retry_at - self.now())
             log.error(f"{key} is held back", reason=reason, retry_in=wait)
@@ -122,20 +134,37 @@ class Records:
             log.info(f"{key} works again")
             self._wake()
 
-    def forgive(self) -> None:
-        """At start: someone may have mended things. Only a launch that costs GPU time waits on."""
-        for key, trouble in list(self.store.troubles.items()):
-            if trouble.fault is not Fault.BROKEN or trouble.settings != self._settings(key):
-                self.store.clear_trouble(key)
+    def note_launch(self, allocation: Allocation, failure: str | None) -> None:
+        """Its runner took a job, or it came to nothing."""
+        name, key = allocation.pool, pool_key(allocation.pool, allocation.host)
+        before = self.store.standings.get(name) or Standing(name, self._settings.get(key, ""))
+        if failure is None:
+            self.clear_trouble(key, Fault.BROKEN)
+            standing = replace(before, proven=True)
+        else:
+            self.note_trouble(key, Fault.BROKEN, failure, allocation.created_at)
+            failed_at = (*before.failed_at, self.now())[-backoff.PROBATION :]
+            standing = replace(before, proven=False, failed_at=failed_at)
+        if standing != before:
+            self.store.put(standing)
+            self._wake()
 
-    def _settings(self, key: str) -> str:
+    def forgive(self) -> None:
+        """At start: someone may have mended things. Only what costs GPU time to try waits on."""
+        for key, trouble in list(self.store.troubles.items()):
+            is_free = trouble.fault in (Fault.UNAVAILABLE, Fault.REFUSED)
+            if is_free or trouble.settings != self._settings.get(key, ""):
+                self.store.clear_trouble(key)
         for name, pool in self._config.pools.items():
-            if any(pool_key(name, host) == key for host in self._config.places_of(pool)):
-                text = (
-                    pool.model_dump_json() + self._config.backends[pool.backend].model_dump_json()
-                )
-                return hashlib.sha256(text.encode()).hexdigest()[:16]
-        return ""
+            settings = self._settings[pool_key(name, self._config.places_of(pool)[0])]
+            if name in self.store.standings and self.store.standings[name].settings != settings:
+                self.store.put(Standing(name, settings))
+
+    def forget_troubles(self, before: float) -> None:
+        for key in [
+            key for key, trouble in self.store.troubles.items() if trouble.retry_at < before
+        ]:
+            self.store.clear_trouble(key)
 
     def _put(self, record: Allocation | Runner, before: Allocation | Runner | None) -> None:
         if record == before:
@@ -147,3 +176,8 @@ class Records:
             detail = {"reason": record.reason} if record.ended_at and not said else {}
             log.info(f"{kind} {record.state}", name=record.name, **detail)
         self._wake()
+
+
+def _digest(*sections: Section) -> str:
+    text = "".join(section.model_dump_json() for section in sections)
+    return hashlib.sha256(text.encode()).hexdigest()[:16]

@@ -1,5 +1,6 @@
 """Carrying out Register, Deregister, Stop and Close."""
 
+import contextlib
 from collections.abc import Mapping
 
 from runnerd.agent import messages
@@ -89,6 +90,7 @@ class Registrar:
             repositories=list(scope.patterns),
             refused_events=pool.refused_events,
             allow_forks=pool.allow_forks,
+            scope=scope.name,
         )
         url, labels = f"{self._config.github.url}/{scope.name}", ",".join(pool.labels)
         if pool.container and pool.starts_own_runner:
@@ -113,6 +115,8 @@ class Registrar:
 
     async def deregister(self, name: str) -> None:
         records = self._records
+        with contextlib.suppress(StoreError):  # a full disk must not keep runners
+            await records.store.flush()
         runner = records.store.runners[name]
         try:
             github_id = runner.github_id or await self._github.find(runner.scope, name)

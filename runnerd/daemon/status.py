@@ -10,7 +10,6 @@ from runnerd import __version__
 from runnerd.config.backends import HostsBackend
 from runnerd.model import (
     Allocation,
-    Fault,
     Gpu,
     Inventory,
     Job,
@@ -24,6 +23,8 @@ from runnerd.model import (
     scope_key,
 )
 from runnerd.planner import Snapshot
+
+_SHORT_WAIT = 61.0
 
 
 def describe(
@@ -82,7 +83,7 @@ def _pool(snapshot: Snapshot, name: str, allocations: int) -> dict[str, Any]:
     troubles = [snapshot.troubles.get(pool_key(name, host)) for host in places]
     trouble = next(filter(None, troubles), None)
     if trouble and all(one or other for one, other in zip(troubles, down, strict=True)):
-        state = "paused" if trouble.fault is Fault.REFUSED else "retrying"
+        state = "paused" if trouble.retry_at - trouble.failed_at > _SHORT_WAIT else "retrying"
         reason = trouble.reason
     elif all(down):
         state, reason = "unreachable", "; ".join(down)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import re
+from collections.abc import Iterator, Mapping
 
 from runnerd.config.backends import SlurmBackend
 from runnerd.config.containers import Engine, is_path
@@ -23,6 +24,7 @@ class Stock:
 
     def __init__(self, config: Config, runners: Runners) -> None:
         self._scopes = [scope.name for scope in config.github.scopes]
+        self._backends = config.backends
         self._runners = runners
         self._downloads: dict[str, Download] | None = None
         self._listing = asyncio.Lock()
@@ -62,9 +64,20 @@ class Stock:
 
     async def refresh(self) -> None:
         """GitHub stops serving a release 30 days after the next, so look for new ones."""
-        if self._downloads is not None:
-            with contextlib.suppress(GitHubError):  # the last list will do
-                self._downloads = await self._list()
+        with contextlib.suppress(GitHubError):  # the last list will do
+            self._downloads = await self._list()
+
+    def outdated(self, versions: Mapping[str, str]) -> Iterator[str]:
+        """A warning for each backend whose own runner_dir has fallen behind."""
+        urls = " ".join(download.url for download in (self._downloads or {}).values())
+        current = re.search(r"-(\d+\.\d+\.\d+)\.tar", urls)
+        for name, version in versions.items():
+            pinned = self._backends[name].runner_dir if name in self._backends else None
+            if pinned and current and _numbers(version) < _numbers(current[1]):
+                yield (
+                    f"{pinned} holds runner {version}, and GitHub has released {current[1]}; "
+                    "update it, as old runners get no jobs 30 days after a release"
+                )
 
     async def _listed(self) -> dict[str, Download]:
         async with self._listing:
@@ -77,3 +90,7 @@ class Stock:
             with contextlib.suppress(Refused):  # every scope has the same list
                 return await self._runners.downloads(scope)
         return await self._runners.downloads(self._scopes[-1])
+
+
+def _numbers(version: str) -> list[int]:
+    return [int(part) for part in re.findall(r"[0-9]{1,9}", version)]

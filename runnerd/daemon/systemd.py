@@ -2,7 +2,9 @@
 
 import contextlib
 import os
+import pwd
 import socket
+from pathlib import Path
 
 
 def notify(message: str) -> None:
@@ -13,3 +15,13 @@ def notify(message: str) -> None:
             socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK) as sender,
         ):
             sender.sendto(message.encode(), "\0" + address[1:] if abstract else address)
+
+
+def ends_at_logout(root: Path = Path("/")) -> bool:
+    """Whether this is a user's service, and that user has no lingering."""
+    try:
+        in_user_manager = f"/user@{os.getuid()}.service/" in (root / "proc/self/cgroup").read_text()
+        lingers = root / "var/lib/systemd/linger" / pwd.getpwuid(os.getuid()).pw_name
+        return "NOTIFY_SOCKET" in os.environ and in_user_manager and not lingers.exists()
+    except (OSError, KeyError):
+        return False

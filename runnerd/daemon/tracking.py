@@ -18,6 +18,7 @@ from runnerd.model import (
     Sighting,
     gpu_key,
     host_key,
+    job_key,
     node_key,
     pool_key,
 )
@@ -41,6 +42,10 @@ def apply_report(records: Records, name: str, report: messages.Report) -> None:
         )
         for key in _hardware_keys(allocation, report.node):  # it has passed its probe
             records.clear_trouble(key, *Fault)
+    if report.runner == f"{name}.{allocation.runners + 1}" or (
+        report.runner and not allocation.runners
+    ):
+        _adopt_runner(records, name, report)
     runner = records.store.runners.get(report.runner)
     if runner and runner.allocation == name and not runner.exited:
         _apply_to_runner(records, runner, report)
@@ -49,8 +54,22 @@ def apply_report(records: Records, name: str, report: messages.Report) -> None:
             _quarantine(records, allocation, report)
         # Other hosts serve on. Slurm's pool backs off too, or it would try node after node.
         failed = report.failed and not (report.blame and allocation.host)
+        if report.interrupted and allocation.state is not AllocationState.RELEASING:
+            records.change_allocation(name, interrupted=True)
         _finish(records, name, report.reason, failed)
         records.note_hardware_gone(name, report.reason)
+
+
+def _adopt_runner(records: Records, name: str, report: messages.Report) -> None:
+    """The record of it was lost."""
+    if records.names.allocation_of(report.runner) != name:
+        return
+    allocation = records.store.allocations[name]
+    records.change_allocation(name, runners=int(report.runner.rpartition(".")[2]))
+    if report.scope and report.runner not in records.store.runners:
+        records.adopt(Runner(report.runner, name, allocation.pool, report.scope, records.now()))
+        if allocation.state is AllocationState.READY:
+            records.change_allocation(name, state=AllocationState.OCCUPIED)
 
 
 def _hardware_keys(allocation: Allocation, node: str) -> list[str]:
@@ -118,12 +137,14 @@ def note_busy(records: Records, name: str) -> None:
     if runner.busy_at is None:
         records.change_runner(name, busy_at=records.now())
         if allocation := records.store.allocations.get(runner.allocation):
-            records.clear_trouble(pool_key(allocation.pool, allocation.host), Fault.BROKEN)
+            records.note_launch(allocation, None)
     if not runner.exited and runner.job_ended_at is None:
         records.change_runner(name, state=RunnerState.BUSY, reason="", stop_sent=False)
 
 
 def apply_job(records: Records, job: Job) -> None:
+    if job.state in (JobState.IN_PROGRESS, JobState.COMPLETED):
+        records.store.clear_trouble(job_key(job.id))
     if runner := records.store.runners.get(job.runner):
         note_busy(records, runner.name)
         ended_at = records.now() if job.state is JobState.COMPLETED else None
@@ -147,8 +168,15 @@ def _apply_sighting(records: Records, allocation: Allocation, sighting: Sighting
     has_last_word = allocation.finished or allocation.state is AllocationState.RELEASING
     if sighting.presence is Presence.GONE:
         if not has_last_word:
-            records.change_allocation(name, reason=sighting.reason)
+            records.change_allocation(
+                name, reason=sighting.reason, interrupted=sighting.interrupted
+            )
         records.note_hardware_gone(name, sighting.reason)
+    elif sighting.hopeless and allocation.state in _WAITING and not has_last_word:
+        reason = f"its request can never start: {sighting.reason}"
+        key = pool_key(allocation.pool, allocation.host)
+        records.note_trouble(key, Fault.REFUSED, reason, allocation.created_at)
+        _finish(records, name, reason, failed=False)
     elif sighting.presence is Presence.PRESENT and allocation.state in _WAITING:
         records.change_allocation(
             name,

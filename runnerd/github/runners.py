@@ -69,6 +69,10 @@ class Runners:
         )
         return dict(listed).get(name)
 
+    async def offline(self, scope: str) -> list[tuple[str, int]]:
+        """The names and ids of the scope's runners that are neither connected nor busy."""
+        return await self._client.get_all(f"{_base(scope)}/runners", scope, _offline)
+
     async def remove(self, scope: str, github_id: int) -> bool:
         """False if GitHub refuses because the runner has a job."""
         try:
@@ -109,6 +113,11 @@ def _base(scope: str) -> str:
 
 def _ids_by_name(key: str) -> Callable[[Any], list[tuple[str, int]]]:
     return lambda body: [(item["name"].lower(), int(item["id"])) for item in body[key]]
+
+
+def _offline(body: Any) -> list[tuple[str, int]]:
+    runners = [r for r in body["runners"] if r["status"] == "offline" and not r["busy"]]
+    return [(str(runner["name"]), int(runner["id"])) for runner in runners]
 
 
 def _downloads(body: Any) -> dict[str, Download]:

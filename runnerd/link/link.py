@@ -101,10 +101,15 @@ class Link:
 
     def _dispatch(self, frame: dict[str, Any]) -> None:
         if "event" in frame:
-            self._on_event(frame)
-        elif (answer := self._calls.get(frame.get("id", -1))) and not answer.done():
+            try:
+                self._on_event(frame)
+            except Exception:  # one allocation's report must not cut off all the others
+                log.exception("cannot handle an event", machine=self.name)
+        elif (
+            answer := self._calls.get(frame["id"]) if isinstance(frame.get("id"), int) else None
+        ) and not answer.done():
             if "error" in frame:
-                answer.set_exception(RelayError(one_line(frame["error"])))
+                answer.set_exception(RelayError(one_line(str(frame["error"]))))
             else:
                 answer.set_result(frame.get("result"))
 

@@ -102,9 +102,17 @@ class Machine:
         text = await self._link.call("inventory", timeout + _MARGIN, **args)
         return messages.decode_as(messages.Inventory, text)
 
-    async def expire_workspaces(self) -> None:
-        scratch_dir = await self.scratch_dir()
-        await self._link.call("expire_workspaces", _REMOVE_TIMEOUT, scratch_dir=scratch_dir)
+    async def real_paths(self, paths: Sequence[str]) -> dict[str, str]:
+        return dict(await self._link.call("real_paths", _FILE_TIMEOUT, paths=paths))
+
+    async def sees_owner(self, state_dir: str, node: str, pid: int) -> bool:
+        args = {"state_dir": state_dir, "node": node, "pid": pid}
+        return bool(await self._link.call("sees_owner", _FILE_TIMEOUT, **args))
+
+    async def tidy(self) -> None:
+        """Remove kept workspaces whose time is up, and what the cache no longer needs."""
+        args = {"scratch_dir": await self.scratch_dir(), "cache_limit": self.config.cache_gib << 30}
+        await self._link.call("tidy", _REMOVE_TIMEOUT, **args)
 
     # The cache
 
@@ -119,6 +127,14 @@ class Machine:
         return str(await self._link.call(op, deadline, timeout=_FETCH_TIMEOUT, **args))
 
     # Mailboxes
+
+    async def survey(self, prefix: str) -> dict[str, messages.Spec | None]:
+        """Allocations that have files here. None for old scraps, with no spec."""
+        args = {"prefix": prefix, "scratch_dir": await self.scratch_dir()}
+        found = await self._link.call("survey", _FILE_TIMEOUT, **args)
+        return {
+            name: text and messages.decode_as(messages.Spec, text) for name, text in found.items()
+        }
 
     def adopt(self, allocation: str) -> None:
         """Watch a mailbox that an earlier daemon opened."""
@@ -159,8 +175,9 @@ class Machine:
     async def living_agents(self, allocations: Sequence[str]) -> set[str]:
         return set(await self._link.call("alive", _FILE_TIMEOUT, allocations=allocations))
 
-    async def end_agent(self, allocation: str) -> None:
-        await self._link.call("end", _REMOVE_TIMEOUT, allocation=allocation)
+    async def end_agent(self, allocation: str) -> str:
+        """Returns how the after hook failed, if it had to be run now and did."""
+        return str(await self._link.call("end", _REMOVE_TIMEOUT, allocation=allocation))
 
     async def _on_mailbox(self, op: str, allocation: str, **args: Any) -> Any:
         return await self._link.call(op, _FILE_TIMEOUT, allocation=allocation, **args)

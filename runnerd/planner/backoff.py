@@ -6,9 +6,14 @@ from runnerd.model import Fault, Trouble
 _WAITS = {
     Fault.UNAVAILABLE: (2.0, 60.0),
     Fault.BROKEN: (10.0, 900.0),  # each try costs GPU time
+    Fault.PASSED_OVER: (300.0, 4 * 3600.0),
     Fault.UNFIT: (300.0, 3600.0),
     Fault.REFUSED: (900.0, 900.0),  # only a person can mend it
 }
+
+# Until a pool has proven itself, so many of its launches may be under way or have just failed.
+PROBATION = 5
+PROBATION_PERIOD = 60.0
 
 
 def delay(failures: int, fault: Fault = Fault.UNAVAILABLE) -> float:

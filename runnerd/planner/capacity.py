@@ -6,6 +6,7 @@ from typing import NamedTuple
 from runnerd.config.backends import HostsBackend
 from runnerd.config.pools import Pool
 from runnerd.model import AllocationState, Fault, Request, pool_key, quarantined_nodes, scope_key
+from runnerd.planner.backoff import PROBATION, PROBATION_PERIOD
 from runnerd.planner.placement import HostLedger, Misfit
 from runnerd.planner.routing import Route
 from runnerd.planner.snapshot import Draft
@@ -24,6 +25,7 @@ class Capacity:
         self._config = draft.snapshot.config
         self._ledger = HostLedger(draft)
         self._in_pool: Counter[str] = Counter()
+        self._unproven: Counter[str] = Counter()  # a pool's allocations that have run no job yet
         # By pool_key:
         self._asking: set[str] = set()  # a request has no answer yet
         self._accepted: set[str] = set()
@@ -39,6 +41,7 @@ class Capacity:
                 self._accepted.add(key)
             if allocation.name not in busy:
                 self._on_trial.add(key)
+                self._unproven[allocation.pool] += 1
 
     def reserve(self, route: Route) -> Request | Obstacle | None:
         """None means that the room is there, but that the request has to wait its turn."""
@@ -49,18 +52,38 @@ class Capacity:
             return Obstacle(queue.problem)  # it may well have been cancelled meanwhile
         if self._in_pool[name] >= pool.max_runners:
             return Obstacle(f"pool {name} is full (max_runners = {pool.max_runners})")
+        if reason := self._awaits_survey(pool):
+            return Obstacle(reason)
         request = self._place(name, pool)
         if isinstance(request, Obstacle):
             return request
+        if self._is_on_probation(name):
+            return Obstacle(f"pool {name} starts no more until one of its runners has taken a job")
 
         # One request goes ahead alone, so that a wrong partition is refused just once.
         key = pool_key(name, request.host)
         must_wait = key in self._asking and key not in self._accepted
         self._in_pool[name] += 1
+        self._unproven[name] += 1
         self._ledger.book(request.host, request.leases, pool.gpus == "all")
         self._asking.add(key)
         self._on_trial.add(key)
         return None if must_wait else request
+
+    def _awaits_survey(self, pool: Pool) -> str:
+        snapshot = self._draft.snapshot
+        for place in ((pool.backend, host) for host in self._config.places_of(pool)):
+            if place in snapshot.unsurveyed and place not in snapshot.unreachable:
+                return f"connecting to {place[1] or place[0]}"
+        return ""
+
+    def _is_on_probation(self, name: str) -> bool:
+        standing = self._draft.snapshot.standings.get(name)
+        if standing and standing.proven:
+            return False
+        failures = standing.failed_at if standing else ()
+        recent = sum(not self._draft.has_come(at + PROBATION_PERIOD) for at in failures)
+        return self._unproven[name] + recent >= PROBATION
 
     def _place(self, name: str, pool: Pool) -> Request | Obstacle:
         backend = self._config.backends[pool.backend]

@@ -89,7 +89,11 @@ def _release(draft: Draft, allocation: Allocation) -> Release | None:
     if state is AllocationState.RELEASING or allocation.finished:
         return Release(name, allocation.reason, allocation.failed)
     if allocation.presence is Presence.GONE:
-        return Release(name, allocation.reason, failed=allocation.ready_at is None)
+        return Release(
+            name,
+            allocation.reason,
+            failed=allocation.ready_at is None and not allocation.interrupted,
+        )
     if state is AllocationState.OCCUPIED:
         return None
     if not allocation.submitted and name not in draft.snapshot.working:

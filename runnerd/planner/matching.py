@@ -15,6 +15,7 @@ from runnerd.model import (
     scope_key,
 )
 from runnerd.planner.capacity import Capacity, Obstacle
+from runnerd.planner.passed_over import PassedOver
 from runnerd.planner.routing import Route, Router
 from runnerd.planner.snapshot import Draft
 from runnerd.planner.supply import Supply
@@ -35,6 +36,7 @@ class Matcher:
         self._router = Router(draft.snapshot.config)
         self._supply = Supply(draft)
         self._capacity = Capacity(draft)
+        self._passed_over = PassedOver(draft)
         self._reasons = draft.plan.reasons
 
     def match(self) -> None:
@@ -54,10 +56,10 @@ class Matcher:
                 self._reasons[job.id] = "GitHub holds it, for an approval or a concurrency limit"
             elif job.state is JobState.QUEUED:
                 routing = self._router.route(job)
-                if routing.routes:
-                    demand.append((job, routing.routes))
+                if reason := routing.reason or self._passed_over.reason(job, routing.routes):
+                    self._reasons[job.id] = reason
                 else:
-                    self._reasons[job.id] = routing.reason
+                    demand.append((job, routing.routes))
         return demand
 
     def _serve(self, waiting: list[Demand], claim: Claim, choices: slice) -> list[Demand]:

@@ -63,6 +63,7 @@ class HostLedger:
         if inventory.problem:
             return Misfit(f"{name} is quarantined: {inventory.problem}")
         gpus = [gpu for gpu in inventory.gpus if host.offers(gpu.index, gpu.id)]
+        gpus = [gpu for gpu in gpus if pool.gpu_vendor in (None, gpu.vendor)]
         count = len(gpus) if pool.gpus == "all" else pool.gpus
         if pool.gpus != "all" and count > 1:  # a process can use only one MIG instance
             gpus = [gpu for gpu in gpus if ":" not in gpu.index]

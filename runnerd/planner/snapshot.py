@@ -4,7 +4,17 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 from runnerd.config.settings import Config
-from runnerd.model import Action, Allocation, Inventory, Job, Place, Queue, Runner, Trouble
+from runnerd.model import (
+    Action,
+    Allocation,
+    Inventory,
+    Job,
+    Place,
+    Queue,
+    Runner,
+    Standing,
+    Trouble,
+)
 
 
 @dataclass(frozen=True)
@@ -15,6 +25,8 @@ class Snapshot:
     runners: Mapping[str, Runner]
     queues: Mapping[str, Queue]  # by scope
     troubles: Mapping[str, Trouble]
+    standings: Mapping[str, Standing]
+    unsurveyed: Collection[Place]  # not yet searched for allocations that we have no record of
     unreachable: Mapping[Place, str]  # why
     inventories: Mapping[Place, Inventory]
     working: Collection[str]  # allocations and runners with an action under way

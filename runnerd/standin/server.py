@@ -58,10 +58,10 @@ class StandIn:
         self._archives: dict[str, bytes] = {}
         self.world.on_job_event = self._announce
 
-    def release_runner(self, archive: bytes) -> None:
+    def release_runner(self, archive: bytes, version: str = "2.0.0") -> None:
         """List this archive as the current runner, for every architecture."""
         digest = hashlib.sha256(archive).hexdigest()
-        name = f"actions-runner-{digest[:8]}.tar.gz"
+        name = f"actions-runner-{digest[:8]}-{version}.tar.gz"
         self._archives[name] = archive
         self.rest.downloads = [
             {

@@ -1,6 +1,7 @@
 """Live records in memory, written through to the database off the event loop."""
 
 import asyncio
+import contextlib
 import sqlite3
 from collections import deque
 from collections.abc import Callable
@@ -8,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
-from runnerd.model import Allocation, Runner, Trouble
+from runnerd.model import Allocation, Runner, Standing, Trouble
 from runnerd.store.database import Database, Record
 
 T = TypeVar("T")
@@ -24,13 +25,15 @@ class StoreError(Exception):
 class Store:
     """A change is visible at once, and durable after the next `flush`."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, is_ours: Callable[[], bool] = lambda: True) -> None:
+        self.is_ours = is_ours
         self.allocations: dict[str, Allocation] = {}
         self.runners: dict[str, Runner] = {}
         self.troubles: dict[str, Trouble] = {}
+        self.standings: dict[str, Standing] = {}
         self.recently_ended: deque[Allocation | Runner] = deque(maxlen=_RECENT)
         self._path = path
-        self._unsaved: dict[str, Record | None] = {}  # None for a trouble that was cleared
+        self._unsaved: dict[tuple[type, str], Record | None] = {}  # None: a cleared trouble
         self._flushing = asyncio.Lock()
         self._thread = ThreadPoolExecutor(1, "store")
 
@@ -42,6 +45,7 @@ class Store:
         self.allocations.update((record.name, record) for record in database.live(Allocation))
         self.runners.update((record.name, record) for record in database.live(Runner))
         self.troubles.update((record.name, record) for record in database.live(Trouble))
+        self.standings.update((record.name, record) for record in database.live(Standing))
         ended: list[Allocation | Runner] = [
             *database.last_ended(Allocation, _RECENT),
             *database.last_ended(Runner, _RECENT),
@@ -49,9 +53,11 @@ class Store:
         self.recently_ended.extend(sorted(ended, key=lambda record: record.ended_at or 0))
 
     def put(self, record: Record) -> None:
-        self._unsaved[record.name] = record
+        self._unsaved[type(record), record.name] = record
         if isinstance(record, Trouble):
             self.troubles[record.name] = record
+        elif isinstance(record, Standing):
+            self.standings[record.name] = record
         elif record.ended_at is not None:
             self.allocations.pop(record.name, None)
             self.runners.pop(record.name, None)
@@ -63,7 +69,7 @@ class Store:
 
     def clear_trouble(self, name: str) -> None:
         if self.troubles.pop(name, None):
-            self._unsaved[name] = None
+            self._unsaved[Trouble, name] = None
 
     @property
     def has_unsaved(self) -> bool:
@@ -76,23 +82,25 @@ class Store:
             if not batch:
                 return
             changed = [record for record in batch.values() if record]
-            cleared = [name for name, record in batch.items() if record is None]
+            cleared = [name for (_, name), record in batch.items() if record is None]
             await self._call(lambda: self._database.write(changed, cleared))
-            for name, record in batch.items():
-                if self._unsaved[name] is record:
-                    del self._unsaved[name]
+            for key, record in batch.items():
+                if self._unsaved[key] is record:
+                    del self._unsaved[key]
 
     async def forget(self, ended_before: float) -> None:
         await self._call(lambda: self._database.forget(ended_before))
 
     async def close(self) -> None:
-        try:
+        with contextlib.suppress(StoreError):  # the next daemon finds out what was lost
             await self.flush()
-        finally:
+        with contextlib.suppress(StoreError):
             await self._call(self._database.close)
-            self._thread.shutdown(wait=False)
+        self._thread.shutdown(wait=False)
 
     async def _call(self, function: Callable[[], T]) -> T:
+        if not self.is_ours():
+            raise StoreError(f"another daemon may have taken over {self._path.parent}")
         try:
             async with asyncio.timeout(_TIMEOUT):
                 return await asyncio.get_running_loop().run_in_executor(self._thread, function)

@@ -16,8 +16,8 @@ def tool(tmp_path):
     return NvidiaSmi(tmp_path / "tools", 3)
 
 
-async def start(runnerd, tool, host="local", poll="200ms", more_pools=None, **pool):
-    backend = {"type": "hosts", "hosts": [host], "poll_interval": poll, "probe_timeout": "5s"}
+async def start(runnerd, tool, host="local", more_pools=None, **pool):
+    backend = {"type": "hosts", "hosts": [host], "poll_interval": "200ms", "probe_timeout": "5s"}
     await runnerd.start(
         backends={"local": {**backend, "prologue": f"PATH={tool.directory}:$PATH"}},
         pools={"box": {**LOCAL_POOL, "gpus": 1, **pool}, **(more_pools or {})},
@@ -61,9 +61,13 @@ async def test_job_waits_for_people_and_status_says_so(runnerd, tool):
 async def test_gpu_that_goes_bad_after_the_last_look_is_caught_before_registering(
     runnerd, tool, change
 ):
-    await start(runnerd, tool, poll="1h")
-    await runnerd.until(lambda: gpu_states(runnerd))
-    tool.show(**change)
+    later = NvidiaSmi(runnerd.directory / "later", 3)  # what agents see
+    later.ids = tool.ids
+    later.show(**change)
+    tool.fail(
+        f"grep -q supervisor /proc/$PPID/cmdline && answers={later.directory}/${{answers##*/}}"
+    )
+    await start(runnerd, tool)
     job = runnerd.queue(SHOW)
     await runnerd.finish(job)
     assert tool.ids[1] in job.log
@@ -90,13 +94,13 @@ async def test_broken_tool_quarantines_the_host_until_it_passes_again(runnerd, t
     await runnerd.finish(job)
 
 
-async def test_whole_host_is_not_leased_with_a_card_missing(runnerd, tool):
-    await start(runnerd, tool, gpus="all")
+async def test_host_that_has_lost_a_card_is_quarantined(runnerd, tool):
+    await start(runnerd, tool)
     await runnerd.until(lambda: gpu_states(runnerd))
-    tool.show(without=[2])
-    await runnerd.until(lambda: gpu_states(runnerd)[2] == "quarantined")
+    tool.show(without=[0])
+    await runnerd.until(lambda: runnerd.states("hosts") == ["quarantined"])
     runnerd.queue()
-    await runnerd.until(lambda: "GPU 2: it has vanished" in str(runnerd.status("jobs")))
+    await runnerd.until(lambda: "only 2 of its 3 GPUs are listed" in str(runnerd.status("jobs")))
 
 
 @pytest.mark.parametrize("ending", ["success", "job_timeout", "agent stopped", "all killed"])
@@ -132,9 +136,16 @@ async def test_failed_before_hook_starts_no_runner_and_is_undone(
     assert (tmp_path / "undone").exists()
 
 
-async def test_failed_after_hook_is_reported(runnerd, tool):
+@pytest.mark.parametrize("killed", [False, True])
+async def test_failed_after_hook_is_reported(runnerd, tool, gate, killed):
     await start(runnerd, tool, hooks={"after": "echo clocks stuck; false"})
-    await runnerd.finish(runnerd.queue())
+    job = runnerd.queue(gate.step)
+    await runnerd.until(gate.reached)
+    if killed:
+        runnerd.kill_allocations()
+        runnerd.world.complete(job, "failure")
+    gate.open()
+    await runnerd.nothing_left()
     assert "the after hook exited with code 1: clocks stuck" in runnerd.status("pools")[0]["reason"]
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from runnerd.standin.world import Step
 from tests.harness import LOCAL_POOL
-from tests.testbed import engines
+from tests.testbed import engines, parts
 from tests.testbed.gpu_tools import NvidiaSmi
 
 SHOW = 'echo "gpus=[$CUDA_VISIBLE_DEVICES]"; test ! -e /usr/bin/perl'  # the image has no perl
@@ -143,9 +143,9 @@ async def test_jobs_own_containers_are_removed_after_a_timeout_and_other_peoples
 
 class TestApptainer:
     @pytest.fixture
-    def start(self, box, apptainer, real_runner):
+    def start(self, box, apptainer, real_runner, gate):
         async def start(containers=None, **pool):
-            node = ["--bind", f"{real_runner.parents[1]},{box.runnerd.directory}"]
+            node = ["--bind", f"{real_runner.parents[1]},{gate.directory}"]
             containers = {"engine": "apptainer", "args": node, **(containers or {})}
             await box.start(f"PATH={apptainer.parent}:$PATH", job_containers=containers, **pool)
 
@@ -188,6 +188,12 @@ class TestApptainer:
         assert "in=/github/workspace" in job.log
         assert registry.downloads("job") == pulled > 0
 
+    async def test_files_that_fakeroot_gave_away_are_removed(self, runnerd, box, start, sandbox):
+        parts.require_subordinate_ids()
+        await start({"images": {"cuda": sandbox}, "args": ["--fakeroot"], "writable": True})
+        give_away = "mkdir -p d/in /usr/d/in; chown -R 123 d /usr/d; chmod -R 700 d /usr/d"
+        await runnerd.finish(box.queue({"image": "cuda"}, give_away))
+
     async def test_exit_code_and_cancellation_come_through(
         self, runnerd, box, start, sandbox, gate
     ):
@@ -199,19 +205,19 @@ class TestApptainer:
         assert "exit code '7'" in job.log or "exit code 7" in job.log
         assert job.conclusion in ("cancelled", "failure")
 
-    async def test_what_cannot_work_says_so_in_the_jobs_log(self, runnerd, box, start, tmp_path):
+    async def test_what_cannot_work_says_so_in_the_jobs_log(self, runnerd, box, start, gate):
         await start()
         dockerfile = "mkdir act; touch act/Dockerfile; "
         dockerfile += "echo 'runs: {using: docker, image: Dockerfile}' >act/action.yml"
         build = runnerd.queue(dockerfile, Step(uses="./act"))
-        service = box.queue({"image": "cuda"}, Step(f"touch {tmp_path}/ran", "always()"))
+        service = box.queue({"image": "cuda"}, Step(gate.step, "always()"))
         service.services = {"db": {"image": "postgres"}}
         await runnerd.until(lambda: build.conclusion and service.conclusion)
         await runnerd.nothing_left()
         assert (build.conclusion, service.conclusion) == ("failure", "failure")
         assert "a Dockerfile cannot be built here" in build.log
         assert "service containers need Docker or Podman" in service.log
-        assert not (tmp_path / "ran").exists()
+        assert not gate.reached()
 
 
 # As such images do: not ephemeral, and started again for ever.

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from tests.harness import REPOSITORY, Gate
+from tests.harness import LOCAL_POOL, REPOSITORY, Gate
 from tests.testbed import sshd
 from tests.testbed.gpu_tools import NvidiaSmi
 from tests.testbed.parts import SYSTEM_PATH
@@ -32,7 +32,14 @@ class Lab:
         await self.runnerd.start(
             backends={"lab": {"work_dir": self.runnerd.work_dir, **lab}},
             pools={
-                name: {"backend": "lab", "labels": [name], "gpus": 1, "max_runners": 9, **pool}
+                name: {
+                    **LOCAL_POOL,
+                    "backend": "lab",
+                    "labels": [name],
+                    "gpus": 1,
+                    "max_runners": 9,
+                    **pool,
+                }
                 for name, pool in pools.items()
             },
         )

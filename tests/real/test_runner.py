@@ -6,7 +6,7 @@ import tarfile
 import pytest
 
 from runnerd.standin.world import Step
-from tests.harness import REPOSITORY
+from tests.harness import LOCAL_POOL, REPOSITORY
 from tests.testbed import parts
 
 
@@ -19,8 +19,11 @@ async def test_agent_and_relay_run_on_python_36(runnerd, github, real_runner):
     with tarfile.open(fileobj=packed, mode="w:gz", compresslevel=1) as tar:
         tar.add(real_runner, ".")
     github.release_runner(packed.getvalue())
-    await runnerd.start(backends=local(python=parts.installed("python36/bin/python3.6")))
+    pool = LOCAL_POOL | {"env": {"WHO": "José"}, "hooks": {"after": 'test "$WHO" = José'}}
+    python = parts.installed("python36/bin/python3.6")
+    await runnerd.start(backends=local(python=python), pools={"box": pool})
     await runnerd.finish(runnerd.queue("mkdir -p locked/in; chmod 0 locked"))
+    assert runnerd.endings("runner") == ["its job succeeded"]
     (bundle,) = runnerd.work_dir.glob("cache/agent-*/runnerd_agent")
     assert len(list(bundle.glob("__pycache__/*-36.pyc"))) == len(list(bundle.glob("*.py")))
 
@@ -54,7 +57,7 @@ async def test_outdated_runner_holds_the_pool_back_with_githubs_words(runnerd, g
     await runnerd.start(backends=local(runner_dir=real_runner))
     runnerd.queue()
     await runnerd.until(lambda: runnerd.states("pools") == ["retrying"])
-    assert "is deprecated" in runnerd.status("pools")[0]["reason"]
+    assert "GitHub rejects runner 2.324.0 as too old" in runnerd.status("pools")[0]["reason"]
     await runnerd.nothing_left()
 
 

@@ -164,12 +164,14 @@ async def test_status_gives_the_expected_start(runnerd, site):
     assert "BeginTime; expected to start 20" in (await runnerd.command("status"))[1]
 
 
-async def test_time_over_the_partitions_limit_names_the_fix(runnerd, site):
+async def test_request_that_can_never_start_is_withdrawn_and_names_the_fix(runnerd, site):
     site.cpu["slurm"]["partition"] = "short"
     await site.start()
     runnerd.queue(labels=CPU)
-    expected = "PartitionTimeLimit (lower the pool's job_timeout"
-    await runnerd.until(lambda: any(expected in job["reason"] for job in runnerd.status("jobs")))
+    await runnerd.until(lambda: runnerd.states("pools")[1] == "paused")
+    assert "PartitionTimeLimit (lower job_timeout" in runnerd.status("pools")[1]["reason"]
+    await site.finish()
+    assert site.submitted("%T") == ["CANCELLED"]
 
 
 async def test_job_left_waiting_runs_after_another_takes_its_runner(runnerd, site):
@@ -220,7 +222,7 @@ async def test_submission_whose_answer_was_lost_is_found_by_name(runnerd, site, 
 
 
 async def test_busy_runner_outlives_the_daemon_and_is_adopted(runnerd, site, gate):
-    site.gpu["container"]["args"] = ["--bind", runnerd.directory]
+    site.gpu["container"]["args"] = ["--bind", gate.directory]
     await site.start()
     job = runnerd.queue(gate.step, labels=GPU)
     await runnerd.until(gate.reached)
@@ -233,7 +235,7 @@ async def test_busy_runner_outlives_the_daemon_and_is_adopted(runnerd, site, gat
 
 
 async def test_cancelled_job_takes_its_detached_processes_with_it(runnerd, site, gate):
-    site.gpu["container"]["args"] = ["--bind", runnerd.directory]
+    site.gpu["container"]["args"] = ["--bind", gate.directory]
     await site.start()
     job = runnerd.queue("RUNNER_TRACKING_ID= setsid -f sleep 600 >&- 2>&-", gate.step, labels=GPU)
     await runnerd.until(gate.reached)
@@ -256,7 +258,7 @@ async def test_idle_runner_gives_its_allocation_back(runnerd, site):
 
 async def test_scancel_by_hand_leaves_nothing_even_on_node_local_scratch(runnerd, site, gate):
     site.backend["scratch_dir"] = scratch = runnerd.directory / "scratch"
-    site.gpu["container"]["args"] = ["--bind", runnerd.directory]
+    site.gpu["container"]["args"] = ["--bind", gate.directory]
     await site.start()
     runnerd.queue(gate.step, labels=GPU)
     await runnerd.until(gate.reached)
@@ -300,15 +302,20 @@ async def test_workflows_container_runs_under_apptainer_with_its_one_gpu(
 
 
 async def test_node_that_fails_its_probe_is_avoided(runnerd, site, tmp_path):
-    NvidiaSmi(tmp_path / "nvidia", 4).fail("echo 'GPU is lost'; exit 15")
-    amd_smi(tmp_path / "amd")
+    first = tmp_path / "first"  # whichever node Slurm tries first
+    for tool in (NvidiaSmi(tmp_path / "nvidia", 4), amd_smi(tmp_path / "amd")):
+        tool.fail(
+            f"[ -e {first} ] || echo $SLURMD_NODENAME >{first}\n"
+            f"if [ $(<{first}) = $SLURMD_NODENAME ]; then echo GPU is lost; exit 15; fi"
+        )
     site.backend["prologue"] += f"; PATH={tmp_path}/$SLURMD_NODENAME:$PATH"
     site.gpu["slurm"]["gpu_type"] = None
     await site.start()
     job = runnerd.queue('echo "node=$SLURMD_NODENAME"', labels=GPU)
     await site.finish(job)
-    assert "node=amd" in job.log
+    bad = first.read_text().strip()
+    assert f"node={bad}" not in job.log
     assert len(runnerd.world.registered) == 1
     (node,) = runnerd.status("hosts")
-    assert (node["name"], node["state"]) == ("nvidia", "quarantined")
+    assert (node["name"], node["state"]) == (bad, "quarantined")
     assert "GPU is lost" in node["reason"]

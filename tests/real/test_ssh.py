@@ -13,7 +13,7 @@ def start(request, runnerd):
         lab = {"type": "hosts", "hosts": "box", "ssh_config": box.config}
         await runnerd.start(
             backends={"lab": {"work_dir": runnerd.work_dir, "ssh_client": request.param, **lab}},
-            pools={"box": {"backend": "lab", "labels": ["box"]}},
+            pools={"box": {"backend": "lab", "labels": ["box"], "allow_unconfined": True}},
         )
 
     return start

@@ -7,7 +7,14 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from tests.testbed.parts import SYSTEM_PATH, program, run, unavailable, wait_for
+from tests.testbed.parts import (
+    SYSTEM_PATH,
+    program,
+    require_subordinate_ids,
+    run,
+    unavailable,
+    wait_for,
+)
 
 _RECORDER = """#!/bin/bash
 echo "$*" >>{log}
@@ -62,8 +69,7 @@ def docker():
 @contextlib.contextmanager
 def podman(registry):
     """Rootless, with a store of its own."""
-    if os.getuid() == 0 or "4294967295" not in Path("/proc/self/uid_map").read_text():
-        unavailable("rootless Podman needs a plain user; run `sudo make test TEST_USER=$USER`")
+    require_subordinate_ids()
     with tempfile.TemporaryDirectory(prefix="podman-") as directory:
         config = Path(directory, ".config/containers")
         config.mkdir(parents=True)

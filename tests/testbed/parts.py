@@ -31,6 +31,13 @@ def program(name):
     return shutil.which(name, path=SYSTEM_PATH) or unavailable(f"no {name}; run `make testbed`")
 
 
+def require_subordinate_ids():
+    if os.getuid() == 0 or "4294967295" not in Path("/proc/self/uid_map").read_text():
+        unavailable(
+            "this needs a plain user's subordinate ids; run `sudo make test TEST_USER=$USER`"
+        )
+
+
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return probe.getsockname()[1]

@@ -76,6 +76,30 @@ def test_failed_hung_empty_or_garbled_tool_gives_a_reason_and_no_gpus(tmp_path, 
     assert problem in inventory.problem
 
 
+def test_memory_that_is_no_number_is_not_taken_for_none(tmp_path):
+    NvidiaSmi(tmp_path, 1).show(used={0: "garbage"})
+    assert "cannot read" in discover().problem
+
+
+@pytest.mark.parametrize(("code", "gpus_left"), [(18, 0), (9, 2)])
+def test_one_vendors_failure_counts_unless_it_has_no_driver_here(tmp_path, code, gpus_left):
+    amd_smi(tmp_path)
+    NvidiaSmi(tmp_path, 1).fail(f"exit {code}")
+    assert len(discover().gpus) == gpus_left
+
+
+def test_slurms_amd_index_is_the_runtimes(tmp_path, monkeypatch):
+    amd_smi(tmp_path)
+    monkeypatch.setenv("ROCR_VISIBLE_DEVICES", "0")
+    assert [gpu.id for gpu in lease.probe(SPEC._replace(gpus=1))] == ["0000:c1:00.0"]
+
+
+@pytest.mark.parametrize("asked", ["rm -af", "container stop --all", "system reset"])
+def test_commands_for_all_of_the_accounts_containers_are_refused(tmp_path, asked):
+    with pytest.raises(OSError, match="other jobs"):
+        docker_shim.rewrite(asked.split(), setting(tmp_path, "podman"))
+
+
 def test_corrupt_inforom_is_tolerated(tmp_path):
     NvidiaSmi(tmp_path, 1).fail("trap 'echo WARNING: infoROM is corrupted; exit 14' EXIT")
     assert len(discover().gpus) == 1
@@ -154,6 +178,8 @@ def test_amd_container_gets_only_its_render_node(tmp_path):
         "--device=/dev/dri/renderD128",
     ]
     assert "ROCR" not in str(options)  # an index would be wrong inside
+    args = docker_shim.rewrite(["run", "--group-add", "video", "img"], setting(tmp_path, "podman"))
+    assert [arg for arg in args if "group" in arg] == ["--group-add=keep-groups"]
 
 
 @pytest.mark.parametrize(

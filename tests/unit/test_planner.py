@@ -12,6 +12,7 @@ from runnerd.model import (
     Deregister,
     Fault,
     Gpu,
+    HoldBack,
     Inventory,
     Job,
     JobState,
@@ -23,6 +24,7 @@ from runnerd.model import (
     Request,
     Runner,
     RunnerState,
+    Standing,
     Stop,
     Trouble,
 )
@@ -79,6 +81,8 @@ def decide(*things, now=NOW, pools=None, **changes):
         queues={A: Queue(now), B: Queue(now)},
         unreachable={},
         inventories={},
+        standings={name: Standing(name, "", proven=True) for name in (pools or config()).pools},
+        unsurveyed=set(),
         working=set(),
     )
     return plan(replace(snapshot, **changes), now)
@@ -279,6 +283,32 @@ def test_broken_pool_waits_and_then_makes_one_trial():
 )
 def test_failed_launch_is_not_repeated_while_it_is_being_cleared_away(failure):
     assert decide(job(), allocation(reason="why", **failure)).actions == [Release("a", "why", True)]
+
+
+def test_pool_that_has_not_proven_itself_launches_five_a_minute():
+    pools = config(gpu=POOLS["gpu"] | {"max_runners": 50})
+    things = [*map(job, range(50)), allocation()]
+    assert len(decide(*things, pools=pools, standings={}).actions) == 4
+    failed = {"gpu": Standing("gpu", "", failed_at=(NOW - 61, NOW - 30, NOW))}
+    assert len(decide(*things, pools=pools, standings=failed).actions) == 2
+
+
+def test_job_that_an_idle_runner_was_not_given_is_held_back_and_others_are_served():
+    assert decide(job(), *occupied(), now=NOW + 119).actions == []
+    (action,) = decide(job(), *occupied(), now=NOW + 120).actions
+    assert isinstance(action, HoldBack)
+    held = Trouble("job 1", Fault.PASSED_OVER, action.reason, 1, NOW, NOW + 300)
+    assert decide(job(), job(2, "cpu"), held).actions == [Request("cpu")]
+    assert decide(job(), held, now=NOW + 300).actions == [Request("gpu")]
+
+
+def test_nothing_is_launched_before_the_search_for_orphans():
+    assert decide(job(), unsurveyed={("hpc", "")}).actions == []
+
+
+def test_preemption_before_the_start_is_no_failure():
+    gone = allocation(presence=Presence.GONE, interrupted=True)
+    assert decide(job(), gone).actions == [Release("a", ""), Request("gpu")]
 
 
 def test_failures_of_one_wave_count_once():

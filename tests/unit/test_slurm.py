@@ -1,5 +1,7 @@
 """Slurm's words, and the backend's judgement of what real Slurm seldom does on demand."""
 
+from dataclasses import replace
+
 import pytest
 
 from runnerd.backends import slurm
@@ -59,15 +61,21 @@ def test_wrong_full_and_unclear_are_told_apart(code, stderr, fault):
     [("PREEMPTED", Presence.GONE), ("SUSPENDED", Presence.PRESENT), ("NEW_ONE", Presence.PRESENT)],
 )
 def test_only_states_known_to_be_final_mean_gone(state, presence):
-    (row,) = commands.parse_rows(f"CLUSTER: c\n7|n|{state}|N/A|None\n", "c")
+    (row,) = commands.parse_rows(f"CLUSTER: c\n7|n|{state}|N/A|gpu|None\n", "c")
     assert (row.sighting.presence, row.sighting.handle) == (presence, "7;c")
     assert state in row.sighting.reason
 
 
+@pytest.mark.parametrize(("partitions", "hopeless"), [("gpu", True), ("short,long", False)])
+def test_request_is_hopeless_only_if_no_other_partition_could_take_it(partitions, hopeless):
+    (row,) = commands.parse_rows(f"7|n|PENDING|N/A|{partitions}|PartitionTimeLimit", "")
+    assert row.sighting.hopeless is hopeless
+
+
 class Login:
-    def __init__(self, *results):
+    def __init__(self, *results, pools=()):
         self.results, self.commands = list(results), []
-        self.backend = slurm.Slurm(SlurmBackend(type="slurm"), self)
+        self.backend = slurm.Slurm(SlurmBackend(type="slurm"), self, pools)
 
     async def facts(self):
         return Facts("/home/me", "me", "x86_64", "/w", "/w/agent")
@@ -101,3 +109,11 @@ async def test_unclear_submission_is_cancelled_but_not_yet_called_released():
     with pytest.raises(BackendError, match="may yet appear"):
         await login.backend.release(UNCLEAR)
     assert login.commands == [["scancel", "--user=me", "--name=n"]]
+
+
+async def test_allocation_is_sought_and_cancelled_on_its_own_cluster():
+    found = Result(0, "CLUSTER: lumi\n7|n|PENDING|N/A|gpu|Priority\n", "")
+    login = Login(found, found, pools=[Pool(labels="x", slurm={"args": ["-M", "lumi"]})])
+    handle = (await login.backend.observe("", [UNCLEAR], False)).sightings["n"].handle
+    await login.backend.release(replace(UNCLEAR, handle=handle))
+    assert (handle, [argv[-1] for argv in login.commands]) == ("7;lumi", ["--clusters=lumi"] * 2)

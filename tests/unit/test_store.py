@@ -1,9 +1,17 @@
+import contextlib
+import errno
+import json
+import os
 import sqlite3
+import time
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
 from runnerd.model import Allocation, AllocationState, Fault, Runner, RunnerState, Trouble
+from runnerd.store import database, owner
+from runnerd.store.owner import Ownership
 from runnerd.store.records import Store, StoreError
 
 ALLOCATION = Allocation("a", "pool", "hpc", 1, 2, 3, 4, state=AllocationState.PENDING)
@@ -48,8 +56,73 @@ async def test_database_of_a_newer_release_is_left_alone(tmp_path):
         await opened(tmp_path)
 
 
-async def test_file_that_is_no_database_is_named_and_kept(tmp_path):
-    (tmp_path / "db").write_text("notes " * 100)
-    with pytest.raises(StoreError, match="db: file is not a database"):
-        await opened(tmp_path)
-    assert (tmp_path / "db").read_text() == "notes " * 100
+@pytest.mark.parametrize("offset", [0, 4096])
+async def test_corrupt_database_is_set_aside_and_a_new_one_begun(tmp_path, offset):
+    await (await opened(tmp_path)).close()
+    damaged = (tmp_path / "db").read_bytes()[:offset] + b"x" * 40960
+    (tmp_path / "db").write_bytes(damaged)
+    await (await opened(tmp_path)).close()
+    assert [path.read_bytes() for path in tmp_path.glob("db.corrupt-*")] == [damaged]
+
+
+async def test_one_unreadable_record_costs_no_other(tmp_path):
+    store = await opened(tmp_path)
+    store.put(ALLOCATION)
+    await store.close()
+    with contextlib.closing(sqlite3.connect(tmp_path / "db")) as connection, connection:
+        connection.execute("INSERT INTO allocations VALUES ('bad', NULL, x'7bff')")
+    store = await opened(tmp_path)
+    assert list(store.allocations) == ["a"]
+    await store.close()
+
+
+async def test_database_works_with_no_locks_and_no_shared_memory(tmp_path, monkeypatch):
+    def refuse(*args):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr(database.fcntl, "lockf", refuse)
+    store = await opened(tmp_path)
+    store.put(ALLOCATION)
+    await store.flush()
+    assert not (tmp_path / "db-shm").exists()
+    assert f":{(tmp_path / 'db').stat().st_ino} " not in Path("/proc/locks").read_text()
+    await store.close()
+
+
+async def test_history_has_a_largest_size(tmp_path, monkeypatch):
+    monkeypatch.setattr(database, "MAX_HISTORY", 3)
+    store = await opened(tmp_path)
+    for record in (
+        ALLOCATION,
+        *(replace(ALLOCATION, name=f"{n}", ended_at=n) for n in range(1, 9)),
+    ):
+        store.put(record)
+    await store.flush()
+    await store.forget(ended_before=0)
+    await store.close()
+    store = await opened(tmp_path)
+    assert [r.name for r in (*store.allocations.values(), *store.recently_ended)] == list("a678")
+    await store.close()
+
+
+def test_owner_on_another_node_is_respected_until_it_falls_silent(tmp_path):
+    (tmp_path / "owner-7").write_text(json.dumps([4242, "1", "boot", "login2"]))
+    with pytest.raises(StoreError, match="process 4242 on login2"):
+        Ownership(tmp_path)
+    os.utime(tmp_path / "owner-7", (0, time.time() - 61))
+    assert Ownership(tmp_path).beat()
+    assert [path.name for path in tmp_path.iterdir()] == ["owner-8"]
+
+
+async def test_owner_that_has_missed_its_heartbeats_writes_nothing(tmp_path, monkeypatch):
+    ownership = Ownership(tmp_path)
+    store = Store(tmp_path / "db", ownership.is_certain)
+    await store.open()
+    later = owner._now() + 46
+    monkeypatch.setattr(owner, "_now", lambda: later)
+    store.put(ALLOCATION)
+    with pytest.raises(StoreError, match="may have taken over"):
+        await store.flush()
+    assert ownership.beat()
+    await store.flush()
+    await store.close()

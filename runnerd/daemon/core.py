@@ -1,0 +1,197 @@
+"""The loop of facts, passes and actions, apart from the process that it runs in."""
+
+import asyncio
+import contextlib
+import functools
+import time
+from collections import Counter
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from typing import Any
+
+import structlog
+
+from runnerd.config.github import Scope
+from runnerd.config.locate import ConfigError
+from runnerd.config.settings import Config
+from runnerd.daemon import status, sweeps, tracking
+from runnerd.daemon.actions import Actions
+from runnerd.daemon.allocating import Allocator
+from runnerd.daemon.chores import Chore
+from runnerd.daemon.fleet import Fleet, MakeMachine
+from runnerd.daemon.records import Records
+from runnerd.daemon.registering import Registrar
+from runnerd.daemon.stock import Stock
+from runnerd.github.client import Client
+from runnerd.github.errors import GitHubError, Refused
+from runnerd.github.finder import Finder
+from runnerd.github.ledger import Ledger
+from runnerd.github.runners import Runners
+from runnerd.link.machine import Machine
+from runnerd.model import Action, Fault, Job, Release, Request, scope_key
+from runnerd.planner import Snapshot, backoff, plan
+from runnerd.store.records import Store, StoreError
+
+log = structlog.get_logger()
+
+_ACCESS_CHECK_TIMEOUT = 20
+_SAVE_REST = 0.5
+_MINUTE, _HOUR, _DAY = 60.0, 3600.0, 86400.0
+_HISTORY = 90 * _DAY
+_DOUBTS_AT_ONCE = 4
+
+
+class Core:
+    def __init__(
+        self,
+        config: Config,
+        installation: str,
+        store: Store,
+        client: Client,
+        publish: Callable[[], Awaitable[None]],
+        make_machine: MakeMachine = Machine,
+    ) -> None:
+        """`publish` is awaited after each save."""
+        self._config = config
+        self._store = store
+        self._publish = publish
+        self._reasons: dict[int, str] = {}
+        self._failed_polls: Counter[str] = Counter()
+        self._save_problem = ""
+        self._passes = Chore("plan", self._pass)
+        self._saving = Chore("save", self.save)
+
+        wake = self._passes.wake
+        records = self._records = Records(config, installation, store, wake)
+        self._github = Runners(client)
+        self._ledger = Ledger(self._on_job)
+        self.finder = Finder(config, client, self._ledger)
+        self._stock = Stock(config, self._github)
+        self._refreshing = Chore("look for a new runner", self._stock.refresh)
+        self._fleet = Fleet(
+            config, records, make_machine, lambda: self.actions.working, wake, self.finder.look_at
+        )
+        backends = self._fleet.backends
+        self.actions: Actions = Actions(
+            records,
+            Allocator(config, records, backends, self._stock),
+            Registrar(config, records, backends, self._stock, self._github),
+            self._on_action_done,
+        )
+
+    async def begin(self) -> None:
+        """A credential that serves no scope is a mistake. An outage is no reason not to start."""
+        self._records.forgive()
+        scopes = self._config.github.scopes
+        refusals = await asyncio.gather(*map(self._refusal, scopes))
+        if all(refusals):
+            raise ConfigError("\n".join(dict.fromkeys(refusals)))
+        for scope, refusal in zip(scopes, refusals, strict=True):
+            if refusal:
+                self._records.note_trouble(scope_key(scope.name), Fault.REFUSED, refusal, 0)
+        self._fleet.adopt()
+
+    async def _refusal(self, scope: Scope) -> str:
+        try:
+            await asyncio.wait_for(self._github.check_access(scope), _ACCESS_CHECK_TIMEOUT)
+        except Refused as error:
+            return str(error)
+        except (GitHubError, TimeoutError):
+            pass  # polling will report it
+        return ""
+
+    def links(self) -> list[Coroutine[Any, Any, None]]:
+        return [machine.run() for machine in self._fleet.machines.values()]
+
+    def workers(self) -> list[Coroutine[Any, Any, None]]:
+        return [self._passes.run(), *(self.finder.settle_doubts() for _ in range(_DOUBTS_AT_ONCE))]
+
+    def chores(self) -> Iterator[tuple[Chore, float]]:
+        """Each with the seconds between its runs."""
+        for scope in self._config.github.scopes:
+            poll = functools.partial(self._poll, scope)
+            yield Chore(f"poll {scope.name}", poll), self._config.github.poll_interval
+            sweep = Chore(f"sweep {scope.name}", functools.partial(self._sweep, scope.name))
+            yield sweep, _HOUR
+        yield from self._fleet.chores()
+        yield self._saving, _MINUTE
+        yield self._refreshing, _HOUR
+        yield Chore("forget", self._forget), _HOUR
+
+    def wake(self) -> None:
+        self._passes.wake()
+
+    def _snapshot(self) -> Snapshot:
+        return Snapshot(
+            config=self._config,
+            jobs=self._ledger.jobs.values(),
+            allocations=self._store.allocations,
+            runners=self._store.runners,
+            queues=self.finder.queues,
+            troubles=self._store.troubles,
+            standings=self._store.standings,
+            unreachable=self._fleet.unreachable,
+            unsurveyed=self._fleet.unsurveyed,
+            inventories=self._fleet.inventories,
+            working=self.actions.working,
+        )
+
+    async def _pass(self) -> None:
+        if not self._store.is_ours():  # the next heartbeat wakes us
+            return
+        now = time.time()
+        decided = plan(self._snapshot(), now)
+        if decided.actions or decided.reasons != self._reasons or self._store.has_unsaved:
+            self._saving.wake()
+        self._reasons = decided.reasons
+        for action in decided.actions:
+            self.actions.start(action)
+        if decided.wake_at is not None:
+            self._passes.wake_in(decided.wake_at - now)
+
+    async def _poll(self, scope: Scope) -> float:
+        readable = await self.finder.poll(scope)
+        self.wake()
+        self._failed_polls[scope.name] = 0 if readable else self._failed_polls[scope.name] + 1
+        return 0 if readable else backoff.delay(self._failed_polls[scope.name])
+
+    async def _sweep(self, scope: str) -> None:
+        await self._fleet.surveyed.wait()  # so that runners with a living agent are on record
+        with contextlib.suppress(GitHubError):  # polling reports that
+            while await sweeps.adopt_registrations(self._records, self._github, scope):  # noqa: ASYNC110
+                await asyncio.sleep(_MINUTE)
+
+    async def _forget(self) -> None:
+        self._records.forget_troubles(before=time.time() - 2 * _DAY)
+        with contextlib.suppress(StoreError):  # saving reports that
+            await self._store.forget(time.time() - _HISTORY)
+
+    def _on_job(self, job: Job) -> None:
+        tracking.apply_job(self._records, job)
+        self.wake()
+
+    def _on_action_done(self, action: Action) -> None:
+        if isinstance(action, Request):
+            self._fleet.observe_soon((self._config.pools[action.pool].backend, action.host))
+        elif isinstance(action, Release) and action.failed:
+            self._refreshing.wake()  # perhaps its runner was too old
+        self.wake()
+
+    def status(self) -> dict[str, Any]:
+        problems = [*self._fleet.problems.values(), self._save_problem]
+        problems += self._stock.outdated(self._fleet.runner_versions)
+        if not self._store.is_ours():
+            problems.append("state_dir does not answer, so nothing is started or ended")
+        ended = self._store.recently_ended
+        return status.describe(self._snapshot(), self._reasons, problems, ended, time.time())
+
+    async def save(self) -> float:
+        try:
+            await self._store.flush()
+            await self._publish()
+        except (StoreError, OSError) as error:
+            if not self._save_problem:
+                log.error("cannot save state", reason=str(error))
+            self._save_problem = f"cannot save state: {error}"
+        else:
+            self._save_problem = ""
+        return _SAVE_REST

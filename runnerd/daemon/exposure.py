@@ -1,0 +1,39 @@
+"""Checking on the machine itself what a pool's jobs could read.
+
+The config's own check covers this machine. Another may share its home directory with it.
+"""
+
+import os
+
+from runnerd.config import exposure
+from runnerd.config.pools import Pool
+from runnerd.config.settings import Config
+from runnerd.link.machine import Machine
+
+
+class Exposed(Exception):
+    pass
+
+
+async def check(config: Config, pool: Pool, machine: Machine) -> None:
+    facts = await machine.facts()
+    # Another machine may have a state_dir at the same path, but not with our process as its owner.
+    shares_secrets = await machine.sees_owner(
+        str(config.state_dir), os.uname().nodename, os.getpid()
+    )
+    if shares_secrets and not pool.container and not pool.allow_unconfined:
+        raise Exposed(
+            "its jobs would run as an account that can read the daemon's secrets; "
+            "set container, use another account, or accept that with allow_unconfined = true"
+        )
+    if not (sources := pool.mounts):
+        return
+    private = {facts.work_dir: "the mailboxes", f"{facts.home}/.ssh": "the account's SSH keys"}
+    if shares_secrets:
+        private |= config.private_paths
+    real = await machine.real_paths([*sources, *private])
+    reason = exposure.objection(
+        {s: real[s] for s in sources}, {real[p]: private[p] for p in private}
+    )
+    if reason:
+        raise Exposed(reason)

@@ -1,0 +1,81 @@
+"""Finding what carries our name and is missing from our records.
+
+A sweep removes nothing itself. It makes records, and the planner treats those like any other:
+what is busy goes on, and the rest is ended. That is also how a lost database is rebuilt.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from runnerd.agent import messages
+from runnerd.config.settings import Config
+from runnerd.daemon.records import Records
+from runnerd.github.runners import Runners
+from runnerd.link.machine import Machine
+from runnerd.model import Allocation, AllocationState, Place, Runner, RunnerState
+
+# A mistake of ours, or of GitHub's list, should not be able to do much at once.
+MAX_RUNNERS_PER_SWEEP = 20
+
+
+async def adopt_mailboxes(config: Config, records: Records, place: Place, machine: Machine) -> None:
+    known = set(records.store.allocations)  # one that ends during the call is no orphan
+    found = await machine.survey(records.names.prefix)
+    for name, spec in found.items():
+        # Hosts and backends may share a work_dir.
+        is_here = spec is None or (spec.backend, spec.host) == place
+        if (
+            is_here
+            and name not in known
+            and (orphan := _orphan(config, records, name, place, spec))
+        ):
+            records.adopt(orphan)
+            machine.adopt(name)
+
+
+def adopt_strays(
+    config: Config, records: Records, place: Place, handles: Mapping[str, str]
+) -> None:
+    """Requests that turned up after we gave up on them. They have no mailbox to start from."""
+    for name, handle in handles.items():
+        if orphan := _orphan(config, records, name, place, None):
+            records.adopt(replace(orphan, handle=handle))
+
+
+def _orphan(
+    config: Config, records: Records, name: str, place: Place, spec: messages.Spec | None
+) -> Allocation | None:
+    pool = records.names.pool_of(name)
+    if pool is None or name in records.store.allocations:
+        return None
+    pool = next((known for known in config.pools if known.lower() == pool), pool)
+    backend, host = place
+    allocation = Allocation(name, pool, backend, records.now(), 0, 0, 0, host, submitted=True)
+    if spec is None:
+        return replace(allocation, finished=True, reason="it was left over")
+    return replace(
+        allocation,
+        start_window=spec.start_window,
+        idle_timeout=spec.idle_timeout,
+        job_timeout=spec.job_timeout,
+        gpus=spec.gpus,
+        leases=tuple(spec.lease),
+        whole_host=spec.whole_host,
+        state=AllocationState.PENDING,
+    )
+
+
+async def adopt_registrations(records: Records, github: Runners, scope: str) -> bool:
+    """True if there may be more. One that is online has an agent, which will end it."""
+    store = records.store
+    known = {*store.runners, *store.allocations}
+    listed = await github.offline(scope)
+    known |= {*store.runners, *store.allocations}
+    orphans = [
+        Runner(name, allocation, "", scope, records.now(), RunnerState.DEREGISTERING, github_id=id_)
+        for name, id_ in listed
+        if (allocation := records.names.allocation_of(name)) and not known & {name, allocation}
+    ]
+    for orphan in orphans[:MAX_RUNNERS_PER_SWEEP]:
+        records.adopt(replace(orphan, exited=True, reason="it was left over"))
+    return len(orphans) > MAX_RUNNERS_PER_SWEEP

@@ -1,0 +1,38 @@
+"""Jobs that GitHub shows as queued and gives to no runner. Each try would cost an allocation."""
+
+from runnerd.model import HoldBack, Job, Presence, RunnerState, job_key
+from runnerd.planner.routing import Route
+from runnerd.planner.snapshot import Draft
+
+_PATIENCE = 120.0
+_REASON = (
+    "GitHub did not give it to an idle runner, so it is tried only now and then; "
+    "check that the runner group admits this repository"
+)
+
+
+class PassedOver:
+    def __init__(self, draft: Draft) -> None:
+        self._draft = draft
+        self._idle: dict[Route, tuple[float, float]] = {}  # since when, and how long is too long
+        for runner in draft.snapshot.runners.values():
+            allocation = draft.snapshot.allocations.get(runner.allocation)
+            in_sight = allocation is not None and allocation.presence is Presence.PRESENT
+            if allocation and in_sight and runner.state is RunnerState.IDLE and not runner.exited:
+                idle = (runner.connected_at or 0, min(allocation.idle_timeout, _PATIENCE))
+                route = Route(runner.pool, runner.scope)
+                self._idle[route] = min(idle, self._idle.get(route, idle))
+
+    def reason(self, job: Job, routes: tuple[Route, ...]) -> str:
+        """Why the job is no demand, if so."""
+        trouble = self._draft.snapshot.troubles.get(job_key(job.id))
+        if trouble and not self._draft.has_come(trouble.retry_at):
+            return trouble.reason
+        for route in routes:
+            if route in self._idle:
+                since, patience = self._idle[route]
+                since = max(since, job.changed_at, trouble.retry_at if trouble else 0)
+                if self._draft.has_come(since + patience):
+                    self._draft.plan.actions.append(HoldBack(job.id, _REASON))
+                    return _REASON
+        return ""
