@@ -99,7 +99,7 @@ class Runnerd:
         polls = self._polls()
         with self._log.open("ab") as log:
             self.process = await self.spawn("run", "--config", self.config, *args, stderr=log)
-        await self.until(lambda: control.ask(self.state_dir, "status"))
+        await self.until(lambda: (self.status() or {}).get("pid") == self.process.pid)
         if self.github.webhook:
             await self.until(lambda: self._polls() > polls)
 
@@ -158,9 +158,12 @@ class Runnerd:
         await self.nothing_left()
 
     async def nothing_left(self):
-        await self.until(lambda: not any(map(self.status().get, ("allocations", "runners"))))
-        assert not self.world.runners
-        assert {path.name for path in self.work_dir.glob("*")} <= {"cache"}
+        def leftovers():
+            status = self.status()
+            files = {path.name for path in self.work_dir.glob("*")} - {"cache"}
+            return status["allocations"] or status["runners"] or self.world.runners or files
+
+        await self.until(lambda: not leftovers())
         await self.until(lambda: not self.processes(), timeout=15)
 
     def processes(self):

@@ -8,17 +8,18 @@ import contextlib
 import json
 import os
 import time
-from typing import Iterator, List, Optional, Tuple
+from typing import Dict, Iterator, List, Optional, Tuple
 
 from . import files, messages, processes
 
 LOG = "agent.log"
-SCRATCH = ".scratch"
+_SCRATCH = ".scratch"
+_LONGEST_JOB = 6 * 86400  # GitHub ends a job after five days
 
 
 def scratch_path(scratch_dir: str, allocation: str) -> str:
     """Where an allocation's runners live. It is beside the mailbox, never in it."""
-    return os.path.join(scratch_dir, allocation + SCRATCH)
+    return os.path.join(scratch_dir, allocation + _SCRATCH)
 
 
 class Mailbox:
@@ -106,3 +107,32 @@ class Mailbox:
     def put_report(self, report: messages.Report) -> None:
         self._reports += 1
         files.publish(self._file("report-{:08}".format(self._reports)), messages.encode(report))
+
+
+def survey(work_dir: str, scratch_dir: str, prefix: str) -> Dict[str, List[str]]:
+    """The allocations that have files here, each with its spec and newest report, if any."""
+    names = {name for name in os.listdir(work_dir) if not name.endswith(_SCRATCH)}
+    with contextlib.suppress(FileNotFoundError):
+        names.update(n[: -len(_SCRATCH)] for n in os.listdir(scratch_dir) if n.endswith(_SCRATCH))
+    found: Dict[str, List[str]] = {}
+    for name in (name for name in names if name.startswith(prefix)):
+        mailbox = Mailbox(os.path.join(work_dir, name))
+        try:
+            spec, report = mailbox.spec(), mailbox.newest_report("")
+            found[name] = [messages.encode(spec)]
+            if report:
+                found[name].append(messages.encode(messages.decode_as(messages.Report, report[1])))
+        except (OSError, ValueError):
+            # Its job may still be running, on a node that we cannot see.
+            found.pop(name, None)
+            if all(map(_is_old_scrap, (mailbox.path, scratch_path(scratch_dir, name)))):
+                found[name] = []
+    return found
+
+
+def _is_old_scrap(path: str) -> bool:
+    try:
+        info = os.lstat(path)
+    except FileNotFoundError:
+        return True
+    return info.st_uid == os.getuid() and info.st_mtime < time.time() - _LONGEST_JOB

@@ -10,14 +10,12 @@ import os
 import select
 import sys
 import threading
-import time
 from typing import Any, Callable, Dict, List, Optional
 
 from . import cache, cleanup, commands, detach, files, gpus, messages, processes, pruning
 from .doorbell import Doorbell
-from .mailbox import SCRATCH, Mailbox, scratch_path
+from .mailbox import Mailbox, scratch_path, survey
 
-_LONGEST_JOB = 6 * 86400  # GitHub ends a job after five days
 _MAX_THREADS = 512  # on a hung mount, each request leaves one behind
 _POLL_INTERVAL = 0.5
 _LISTINGS_PER_SECOND = 100  # to spare a shared filesystem when very many allocations wait
@@ -85,28 +83,9 @@ class Relay:
         self._install()
         pruning.prune(self._work_dir, cache_limit)
 
-    def do_survey(self, prefix: str, scratch_dir: str) -> Dict[str, Optional[str]]:
-        """The allocations that have files here, each with its spec unless only scraps are left."""
+    def do_survey(self, prefix: str, scratch_dir: str) -> Dict[str, List[str]]:
         self._install()
-        names = {name for name in os.listdir(self._work_dir) if not name.endswith(SCRATCH)}
-        with contextlib.suppress(FileNotFoundError):
-            scraps = [name for name in os.listdir(scratch_dir) if name.endswith(SCRATCH)]
-            names.update(name[: -len(SCRATCH)] for name in scraps)
-        found: Dict[str, Optional[str]] = {}
-        for name in (name for name in names if name.startswith(prefix)):
-            mailbox = self._mailbox(name)
-            try:
-                found[name] = messages.encode(mailbox.spec())
-            except (FileNotFoundError, NotADirectoryError, ValueError):
-                # Its job may still be running, on a node that we cannot see.
-                traces = (mailbox.path, scratch_path(scratch_dir, name))
-                ours = [os.lstat(t) for t in traces if os.path.lexists(t)]
-                if all(
-                    t.st_uid == os.getuid() and t.st_mtime < time.time() - _LONGEST_JOB
-                    for t in ours
-                ):
-                    found[name] = None
-        return found
+        return survey(self._work_dir, scratch_dir, prefix)
 
     def do_real_paths(self, paths: List[str]) -> Dict[str, str]:
         return {path: os.path.realpath(path) for path in paths}

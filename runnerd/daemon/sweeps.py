@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from runnerd.agent import messages
 from runnerd.config.settings import Config
+from runnerd.daemon import tracking
 from runnerd.daemon.records import Records
 from runnerd.github.runners import Runners
 from runnerd.link.machine import Machine
@@ -21,7 +22,7 @@ MAX_RUNNERS_PER_SWEEP = 20
 async def adopt_mailboxes(config: Config, records: Records, place: Place, machine: Machine) -> None:
     known = set(records.store.allocations)  # one that ends during the call is no orphan
     found = await machine.survey(records.names.prefix)
-    for name, spec in found.items():
+    for name, (spec, report) in found.items():
         # Hosts and backends may share a work_dir.
         is_here = spec is None or (spec.backend, spec.host) == place
         if (
@@ -31,6 +32,8 @@ async def adopt_mailboxes(config: Config, records: Records, place: Place, machin
         ):
             records.adopt(orphan)
             machine.adopt(name)
+            if report:  # in the same step, or a pass could take a busy one for spare
+                tracking.apply_report(records, name, report)
 
 
 def adopt_strays(

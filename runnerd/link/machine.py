@@ -36,6 +36,11 @@ class Facts(NamedTuple):
         return self.home + path[1:] if path.startswith("~") else path
 
 
+class Traces(NamedTuple):
+    spec: messages.Spec | None  # None where only old scraps are left
+    report: messages.Report | None
+
+
 class Result(NamedTuple):
     code: int | None  # None if it timed out
     stdout: str
@@ -128,12 +133,16 @@ class Machine:
 
     # Mailboxes
 
-    async def survey(self, prefix: str) -> dict[str, messages.Spec | None]:
-        """Allocations that have files here. None for old scraps, with no spec."""
+    async def survey(self, prefix: str) -> dict[str, Traces]:
+        """The allocations that have files here."""
         args = {"prefix": prefix, "scratch_dir": await self.scratch_dir()}
         found = await self._link.call("survey", _FILE_TIMEOUT, **args)
         return {
-            name: text and messages.decode_as(messages.Spec, text) for name, text in found.items()
+            name: Traces(
+                messages.decode_as(messages.Spec, texts[0]) if texts else None,
+                messages.decode_as(messages.Report, texts[1]) if texts[1:] else None,
+            )
+            for name, texts in found.items()
         }
 
     def adopt(self, allocation: str) -> None:

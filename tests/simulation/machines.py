@@ -227,7 +227,7 @@ class Machine:
 
     async def survey(self, prefix):
         def find():
-            return {name: agent.spec for name, agent in self.site.mailboxes.items()}
+            return {name: (agent.spec, agent.report) for name, agent in self.site.mailboxes.items()}
 
         return await self._call("survey", find)
 

@@ -3,6 +3,7 @@
 import contextlib
 import getpass
 import os
+import signal
 import socket
 import subprocess
 
@@ -26,6 +27,7 @@ class Cluster:
         self("scontrol", "update", f"PartitionName={name}", f"State={state}")
 
     def reset(self):
+        self.controller.send_signal(signal.SIGCONT)
         self("scancel", f"--user={getpass.getuser()}")
         wait_for(lambda: not self.allocations(), "the cluster to drain")
         self.set_partition("gpu", "UP")
@@ -47,7 +49,7 @@ def running(directory):
         munge += [f"--pid-file={directory}/munge.pid", f"--seed-file={directory}/munge.seed"]
         stack.enter_context(server(munge, log))
         wait_for((directory / "munge.sock").exists, "munged")
-        stack.enter_context(server([slurmctld, "-D", "-c"], log, cluster.env))
+        cluster.controller = stack.enter_context(server([slurmctld, "-D", "-c"], log, cluster.env))
         for node in _NODES:
             stack.enter_context(server([slurmd, "-D", "-c", "-N", node], log, cluster.env))
         wait_for(cluster.is_idle, f"idle nodes; see {log}")
@@ -95,10 +97,14 @@ SlurmdParameters=config_overrides
 GresTypes=gpu
 ReturnToService=2
 KillWait=10
+MessageTimeout=3
+PreemptType=preempt/partition_prio
+PreemptMode=REQUEUE
 SchedulerParameters=batch_sched_delay=0,sched_interval=1,sched_min_interval=0,bf_interval=1
 NodeName=DEFAULT CPUs=32 RealMemory=64000
 {nodes}
-PartitionName=gpu Nodes=nvidia,amd Default=YES MaxTime=1-00:00:00
+PartitionName=gpu Nodes=nvidia,amd Default=YES MaxTime=1-00:00:00 PriorityTier=10 PreemptMode=OFF
+PartitionName=preempt Nodes=nvidia,amd MaxTime=1-00:00:00 PriorityTier=1 PreemptMode=REQUEUE
 PartitionName=cpu Nodes=plain MaxTime=1-00:00:00
 PartitionName=short Nodes=plain MaxTime=00:30:00
 """)

@@ -1,0 +1,209 @@
+"""The daemon's own bad days, and keeping its secrets."""
+
+import json
+import os
+import resource
+import signal
+from pathlib import Path
+
+import pytest
+
+from runnerd.standin import simulated
+from tests.harness import LOCAL_POOL, REPOSITORY
+
+
+def runner_dir(tmp_path, script):
+    (tmp_path / "runner/bin").mkdir(parents=True)
+    (tmp_path / "runner/bin/Runner.Listener").write_text(f"#!/bin/sh\n{script}\n")
+    (tmp_path / "runner/bin/Runner.Listener").chmod(0o755)
+    return {"local": {"type": "hosts", "hosts": "local", "runner_dir": tmp_path / "runner"}}
+
+
+@pytest.mark.parametrize("damage", ["lost", "corrupt"])
+async def test_records_are_rebuilt_from_mailboxes(runnerd, gate, damage):
+    await runnerd.start(pools={"box": LOCAL_POOL | {"max_runners": 1}})
+    jobs = [runnerd.queue(gate.step)]
+    await runnerd.until(gate.reached)
+    await runnerd.stop(signal.SIGKILL)
+    for path in runnerd.state_dir.glob("runnerd.db*"):
+        path.unlink() if damage == "lost" else path.write_bytes(os.urandom(9000))
+    jobs.append(runnerd.queue())
+    await runnerd.start()
+    await runnerd.until(lambda: "pool box is full" in str(runnerd.status("jobs")))
+    assert runnerd.states("runners") == ["busy"]
+    gate.open()
+    await runnerd.finish(*jobs)
+
+
+async def test_sweep_removes_our_offline_runners_and_nobody_elses(runnerd, github):
+    github.rest.page_size = 2
+    names = ["by-hand", "ci-2.box.0123abcd.1", "ci.box.1", "ci.box.0123abcd.1", "ci.box.00000000.1"]
+    *theirs, orphan, online = (runnerd.world.register(REPOSITORY, name, ["x"]) for name in names)
+    online.online = True
+    await runnerd.start(installation="ci")
+    await runnerd.until(lambda: orphan.id not in runnerd.world.runners)
+    await runnerd.polls(2)
+    assert list(runnerd.world.runners.values()) == [*theirs, online]
+
+
+async def test_with_a_full_disk_nothing_is_launched_and_running_jobs_are_still_ended(runnerd, gate):
+    await runnerd.start()
+    jobs = [runnerd.queue(gate.step)]
+    await runnerd.until(gate.reached)
+    limits = resource.prlimit(runnerd.process.pid, resource.RLIMIT_FSIZE)
+    resource.prlimit(runnerd.process.pid, resource.RLIMIT_FSIZE, (0, limits[1]))  # its log too
+    jobs.append(runnerd.queue())
+    gate.open()
+    await runnerd.until(lambda: runnerd.endings("runner") == ["its job succeeded"])
+    await runnerd.until(lambda: "cannot use the database" in str(runnerd.status("jobs")))
+    assert "cannot save state" in str(runnerd.status("problems"))
+    assert len(runnerd.world.registered) == 1
+    resource.prlimit(runnerd.process.pid, resource.RLIMIT_FSIZE, limits)
+    await runnerd.finish(*jobs)
+
+
+async def test_workspace_that_cannot_be_written_to_costs_no_credential(runnerd):
+    prologue = "[[ $0 != */start.sh ]] || ulimit -f 100"  # a quota, for agents alone
+    await runnerd.start(
+        backends={"local": {"type": "hosts", "hosts": "local", "prologue": prologue}}
+    )
+    runnerd.queue()
+    await runnerd.until(lambda: "cannot write to" in str(runnerd.status("pools")))
+    assert not runnerd.calls("POST")
+
+
+async def test_hung_backend_stalls_no_other_and_loses_nothing(runnerd, gate):
+    host = {"type": "hosts", "hosts": "local"}
+    await runnerd.start(
+        backends={"local": host | {"prologue": "export HUNG=1"}, "other": host},
+        pools={"box": LOCAL_POOL, "other": LOCAL_POOL | {"backend": "other", "labels": ["other"]}},
+    )
+    jobs = [runnerd.queue(gate.step)]
+    await runnerd.until(gate.reached)
+    tasks = Path(f"/proc/{runnerd.process.pid}/task")
+    children = [pid for path in tasks.glob("*/children") for pid in path.read_text().split()]
+    (relay,) = (int(p) for p in children if b"HUNG=1" in Path(f"/proc/{p}/environ").read_bytes())
+    os.kill(relay, signal.SIGSTOP)  # as a mount that hangs would
+    try:
+        jobs += [runnerd.queue(), runnerd.queue(labels=["other"])]
+        await runnerd.until(lambda: jobs[2].conclusion)
+        assert jobs[0].status == "in_progress"
+    finally:
+        os.kill(relay, signal.SIGCONT)
+    gate.open()
+    await runnerd.finish(*jobs)
+
+
+async def test_bad_report_stalls_no_other_allocation(runnerd, gate):
+    await runnerd.start()
+    first = runnerd.queue(gate.step)
+    await runnerd.until(gate.reached)
+    (runnerd.directory / "junk").write_text("[" * 9999)
+    (mailbox,) = (path.parent for path in runnerd.work_dir.glob("*/spec"))
+    (runnerd.directory / "junk").rename(mailbox / "report-99999999")
+    await runnerd.until(lambda: "unreadable report" in runnerd.log)
+    second = runnerd.queue()
+    await runnerd.until(lambda: second.conclusion)
+    gate.open()
+    await runnerd.finish(first, second)
+
+
+async def test_daemon_that_was_replaced_stops(runnerd):
+    await runnerd.start()
+    (runnerd.state_dir / "owner-99").write_text(json.dumps([4242, "1", "boot", "login2"]))
+    assert await runnerd.process.wait() == 1
+    assert "another daemon has taken over" in runnerd.log
+    status, _, errors = await runnerd.command("run")
+    assert (status, "as process 4242 on login2" in errors) == (1, True)
+
+
+async def test_broken_pool_launches_five_at_most_however_many_jobs_wait(runnerd, tmp_path):
+    for _ in range(30):
+        runnerd.queue()
+    backends = runner_dir(tmp_path, f"echo >>{tmp_path}/launches; sleep 2; echo no libssl")
+    await runnerd.start(backends=backends, pools={"box": LOCAL_POOL | {"max_runners": 30}})
+    await runnerd.until(lambda: len(runnerd.endings("allocation")) >= 5)
+    await runnerd.stop(signal.SIGKILL)
+    await runnerd.start()
+    await runnerd.until(
+        lambda: "starts no more until" in str(runnerd.status("jobs"))
+    )  # past its wait
+    assert (tmp_path / "launches").read_text().count("\n") == 5
+    assert "no libssl" in runnerd.status("pools")[0]["reason"]
+
+
+async def test_job_that_no_runner_gets_stops_costing_allocations(runnerd):
+    ghost = runnerd.queue()
+    runnerd.world.choose = lambda runner, jobs: next((j for j in jobs if j is not ghost), None)
+    await runnerd.start(pools={"box": LOCAL_POOL | {"idle_timeout": "1s"}})
+    await runnerd.until(lambda: "did not give it to an idle runner" in str(runnerd.status("jobs")))
+    await runnerd.nothing_left()
+    await runnerd.stop()
+    await runnerd.start()
+    await runnerd.finish(runnerd.queue())
+    assert len(runnerd.world.registered) == 2
+
+
+async def test_runner_dir_that_has_fallen_behind_gets_a_warning(runnerd, github, tmp_path):
+    github.release_runner(simulated.archive(), version="2.336.0")
+    await runnerd.start(backends=runner_dir(tmp_path, "echo \"Current runner version: '2.99.0'\""))
+    runnerd.queue()
+    expected = "holds runner 2.99.0, and GitHub has released 2.336.0"
+    await runnerd.until(lambda: expected in str(runnerd.status("problems")))
+
+
+async def test_runner_that_prints_its_token_does_not_put_it_in_logs_or_status(
+    runnerd, github, tmp_path
+):
+    backends = runner_dir(tmp_path, "")
+    (tmp_path / "runner/config.sh").write_text('echo "got $ACTIONS_RUNNER_INPUT_TOKEN"; exit 1')
+    (tmp_path / "runner/config.sh").chmod(0o755)
+    await runnerd.start(backends=backends, pools={"box": LOCAL_POOL | {"registration": "token"}})
+    runnerd.queue()
+    await runnerd.until(lambda: "got ***" in str(runnerd.status("pools")))
+    assert next(iter(github.broker.registration_tokens)) not in runnerd.log + str(runnerd.status())
+
+
+async def test_secret_that_others_can_read_gets_a_warning(runnerd):
+    (runnerd.directory / "token").chmod(0o644)
+    await runnerd.start(webhook=True)
+    assert f"chmod 600 {runnerd.directory}/token" in runnerd.log
+
+
+@pytest.mark.parametrize("mount", ["/", "token", "state/work", "link"])
+async def test_mount_that_exposes_a_secret_or_the_mailboxes_is_refused(runnerd, tmp_path, mount):
+    (tmp_path / "link").symlink_to(tmp_path)
+    container = {
+        "engine": "apptainer",
+        "image": "/a.sif",
+        "args": ["-B", f"{tmp_path / mount}:/mnt"],
+    }
+    runnerd.configure(pools={"box": {"labels": ["box"], "container": container}})
+    status, _, errors = await runnerd.command("run")
+    assert status == 2
+    assert f"pools.box.container.args: mounting {tmp_path / mount} would give jobs" in errors
+
+
+async def test_untrusted_job_starts_nothing_and_status_says_why(runnerd):
+    runnerd.queue(event="pull_request", fork=True)
+    await runnerd.start()
+    await runnerd.until(lambda: "does not trust forks" in str(runnerd.status("jobs")))
+    await runnerd.polls(3)
+    assert not runnerd.status("allocations") + runnerd.status("ended")
+
+
+async def test_job_of_an_unlisted_repository_that_takes_an_organisations_runner_is_refused(runnerd):
+    runnerd.world.choose = lambda runner, jobs: jobs[-1]
+    listed, unlisted = runnerd.queue(), runnerd.queue("echo ran", repository="acme/mesh")
+    await runnerd.start(github={"scopes": [{"name": "acme", "repositories": ["solver"]}]})
+    await runnerd.until(lambda: listed.conclusion == "success")
+    assert "its repository is not listed" in unlisted.log
+    assert "ran\n" not in unlisted.log
+
+
+async def test_workflow_text_reaches_no_shell_and_no_path(runnerd, tmp_path):
+    name = f"$(touch {tmp_path}/pwned)'\"\n../-x; `touch {tmp_path}/pwned`"
+    await runnerd.start()
+    await runnerd.finish(runnerd.queue(name=name))
+    assert not (tmp_path / "pwned").exists()
+    assert "pwned" not in runnerd.log

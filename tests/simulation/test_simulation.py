@@ -1,0 +1,83 @@
+import os
+import re
+import subprocess
+import sys
+from unittest.mock import AsyncMock
+
+import pytest
+
+from runnerd.daemon import tracking
+from runnerd.daemon.names import Names
+from runnerd.github.finder import Finder
+from runnerd.github.runners import Runners
+from runnerd.planner import capacity, placement
+from tests.simulation.world import Violation, simulate
+
+
+@pytest.mark.parametrize("first", range(0, 300, 50))
+def test_invariants_hold(first):
+    for seed in range(first, first + 50):
+        assert simulate(seed)
+
+
+def test_seed_tells_the_same_story_in_every_process():
+    argv = [sys.executable, "-m", "tests.simulation", "62"]
+    envs = ({**os.environ, "PYTHONHASHSEED": salt} for salt in "12")
+    first, second = (subprocess.check_output(argv, env=env, text=True) for env in envs)
+    assert "CRASH" in first
+    assert first == second
+
+
+def take_unknown_for_gone(patch):
+    real = tracking.Sighting
+    patch.setattr(tracking, "Sighting", lambda _: real(tracking.Presence.GONE))
+
+
+def forget_what_a_pool_holds(patch):
+    real = capacity.Capacity.__init__
+
+    def forgetful(self, draft):
+        real(self, draft)
+        self._in_pool.clear()
+
+    patch.setattr(capacity.Capacity, "__init__", forgetful)
+
+
+def forget_leases(patch):
+    real = placement.HostLedger.book
+    patch.setattr(placement.HostLedger, "book", lambda s, host, _, whole: real(s, host, (), whole))
+
+
+def match_names_loosely(patch):
+    patch.setattr(Names, "allocation_of", lambda _, name: name[:-2] if "sim" in name else None)
+
+
+def never_look_a_name_up_or_sweep(patch):
+    patch.setattr(Runners, "offline", AsyncMock(return_value=[]))
+    patch.setattr(Runners, "find", AsyncMock(return_value=None))
+
+
+def trust_webhooks_alone(patch):
+    patch.setattr(Finder, "_unfinished_runs", AsyncMock(return_value={}))
+
+
+@pytest.mark.parametrize(
+    ("bug", "invariant"),
+    [
+        (take_unknown_for_gone, "busy"),
+        (forget_what_a_pool_holds, "limit"),
+        (forget_leases, "gpu"),
+        (match_names_loosely, "foreign"),
+        (never_look_a_name_up_or_sweep, r"left: \['sim"),
+        (trust_webhooks_alone, r"left: \[Job"),
+    ],
+)
+def test_planted_bug_is_caught_with_its_seed(bug, invariant, monkeypatch):
+    bug(monkeypatch)
+    for seed in range(100):
+        try:
+            simulate(seed)
+        except Violation as violation:
+            if re.match(f"{invariant}.*tests.simulation {seed}$", str(violation)):
+                return
+    pytest.fail("no seed caught it")
