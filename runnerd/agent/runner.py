@@ -18,7 +18,8 @@ _REFUSAL_GRACE = 15  # for the runner to send GitHub the log that says why
 _TERM_GRACE = 12  # leaves most of Slurm's usual KillWait for the after hook
 _STATUS_LINE = re.compile(r"^[\d-]+ [\d:]+Z: (.*)")
 _VERSION = re.compile(r"^Current runner version: '([\d.]{1,20})'")
-_RESULT = re.compile(r"^Job .* completed with result: (\w{1,20})$")
+# A job's name is printed raw, so it may have broken this line in two.
+_RESULT = re.compile(r"(?:^| )completed with result: (\w{1,20})$")
 
 
 class Runner:
@@ -143,13 +144,13 @@ class Runner:
             self.rejected = True
         match = _STATUS_LINE.match(line)
         status = match.group(1) if match else ""
-        result = _RESULT.match(status)
+        result = _RESULT.search(line)
         if status == "Listening for Jobs" and not self.connected:
             self.connected = True
             self.state = messages.IDLE
         elif status.startswith("Running job:"):
             self._note_job()
-        elif result:
+        elif result and self.took_job:
             self._result = result.group(1).lower()
 
     def _finish(self, code: int) -> None:

@@ -227,7 +227,7 @@ async def test_runner_that_a_purge_has_damaged_is_fetched_anew_beside_the_one_in
     await runnerd.until(lambda: later.conclusion)
     gate.open()
     await runnerd.finish(running, later)
-    assert len(list(runnerd.work_dir.glob("cache/runner-*"))) == 2
+    assert len(list(runnerd.work_dir.glob("cache/runner-*/bin"))) == 2
 
 
 async def test_job_on_another_login_node_is_not_taken_for_dead(runnerd, gate):

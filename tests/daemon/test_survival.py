@@ -206,4 +206,4 @@ async def test_workflow_text_reaches_no_shell_and_no_path(runnerd, tmp_path):
     await runnerd.start()
     await runnerd.finish(runnerd.queue(name=name))
     assert not (tmp_path / "pwned").exists()
-    assert "pwned" not in runnerd.log
+    assert runnerd.endings("runner") == ["its job succeeded"]

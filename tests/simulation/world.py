@@ -266,7 +266,9 @@ def simulate(seed):
 
         def log(logger, level, event):
             world.require("exc_info" not in event, "error", event)
-            world.trace.append((round(world.now, 3), event.pop("event"), str(event)))
+            world.trace.append(
+                (round(world.now, 3), event.pop("event"), str(event).replace(directory, ""))
+            )
             raise structlog.DropEvent
 
         wrapper = structlog.make_filtering_bound_logger(logging.INFO)
