@@ -83,7 +83,7 @@ class Sighting:
     running: bool = False
     expected_start: float | None = None
     hopeless: bool = False  # it can never start
-    interrupted: bool = False  # preempted, or its node was lost
+    interrupted: bool = False  # preempted, cancelled by hand, or its node was lost
 
 
 class AllocationState(StrEnum):
@@ -121,6 +121,7 @@ class Allocation:
     node: str = ""
     arch: str = ""
     runners: int = 0  # how many were started on it
+    connected: bool = False  # one of them reached GitHub
     finished: bool = False  # its agent will serve nothing more
     failed: bool = False
     interrupted: bool = False  # ended from outside, which is no fault of its pool
@@ -132,6 +133,11 @@ class Allocation:
     @property
     def place(self) -> Place:
         return self.backend, self.host
+
+    @property
+    def is_launching(self) -> bool:
+        """If it dies now, it is a failed launch."""
+        return self.ready_at is None or (self.runners > 0 and not self.connected)
 
 
 class RunnerState(StrEnum):
@@ -159,7 +165,7 @@ class Runner:
     run_id: int | None = None  # according to the agent
     job_id: int | None = None  # according to GitHub
     job_ended_at: float | None = None
-    stop_sent: bool = False
+    stop_sent_at: float | None = None
     exited: bool = False  # it has no process, and never will again
     attempts: int = 0
     problem: str = ""

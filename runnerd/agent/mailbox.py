@@ -112,7 +112,7 @@ class Mailbox:
 def survey(work_dir: str, scratch_dir: str, prefix: str) -> Dict[str, List[str]]:
     """The allocations that have files here, each with its spec and newest report, if any."""
     names = {name for name in os.listdir(work_dir) if not name.endswith(_SCRATCH)}
-    with contextlib.suppress(FileNotFoundError):
+    with contextlib.suppress(OSError):  # it may be for the nodes alone
         names.update(n[: -len(_SCRATCH)] for n in os.listdir(scratch_dir) if n.endswith(_SCRATCH))
     found: Dict[str, List[str]] = {}
     for name in (name for name in names if name.startswith(prefix)):
@@ -135,4 +135,6 @@ def _is_old_scrap(path: str) -> bool:
         info = os.lstat(path)
     except FileNotFoundError:
         return True
+    except OSError:
+        return False
     return info.st_uid == os.getuid() and info.st_mtime < time.time() - _LONGEST_JOB

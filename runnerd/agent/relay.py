@@ -98,6 +98,14 @@ class Relay:
                     return True
         return False
 
+    def do_sees_any(self, stamps: List[List[Any]]) -> bool:
+        for path, size, changed_at in stamps:
+            if os.access(path, os.R_OK):
+                info = os.stat(path)
+                if (info.st_size, int(info.st_mtime)) == (size, changed_at):
+                    return True
+        return False
+
     def do_open(self, allocation: str, spec: str) -> None:
         self._install()
         self._mailbox(allocation).create(spec)

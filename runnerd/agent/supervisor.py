@@ -19,12 +19,13 @@ from .runner import Runner
 # How often to look for orders that inotify cannot see.
 _POLL_WHILE_READY = 0.2
 _POLL_WHILE_OCCUPIED = 2.0
+_LATE_FILE = 75  # NFS caches a directory for up to a minute
 
 
 class Supervisor:
-    def __init__(self, mailbox: Mailbox) -> None:
+    def __init__(self, mailbox: Mailbox, spec: messages.Spec) -> None:
         self._mailbox = mailbox
-        self._spec = mailbox.spec()
+        self._spec = spec
         self._scratch = scratch_path(self._spec.scratch_dir, self._spec.allocation)
         self._cache = os.path.join(os.path.dirname(mailbox.path), "cache")
         self._gpus: List[messages.Gpu] = []
@@ -182,6 +183,16 @@ class Supervisor:
                 self._sent = self._report
 
 
+def _await_spec(mailbox: Mailbox) -> messages.Spec:
+    """A file that another node wrote can show up late, or empty at first."""
+    deadline = time.monotonic() + _LATE_FILE
+    while time.monotonic() < deadline and os.path.isdir(mailbox.path):
+        with contextlib.suppress(OSError, ValueError):
+            return mailbox.spec()
+        time.sleep(_POLL_WHILE_READY)
+    return mailbox.spec()
+
+
 def main(path: str) -> None:
     os.umask(0o077)
     os.chdir("/")
@@ -190,7 +201,7 @@ def main(path: str) -> None:
         if not mailbox.claim():
             sys.exit("this allocation has had its agent already")
         mailbox.record_process(os.getpid())
-        supervisor = Supervisor(mailbox)
+        supervisor = Supervisor(mailbox, _await_spec(mailbox))
     except (OSError, ValueError) as error:
         sys.exit("cannot use the mailbox: {}".format(error))
     supervisor.run()

@@ -103,7 +103,8 @@ class Slurm:
             if allocation.interrupted and not allocation.attempts:
                 for row in await self._list([allocation]):  # only Slurm knows why
                     if row.name == allocation.name and row.sighting.presence is Presence.GONE:
-                        return Ending(row.sighting.reason)
+                        failed = allocation.is_launching and not row.sighting.interrupted
+                        return Ending(row.sighting.reason, failed)
         user = (await self._machine.facts()).user
         for cluster in self._clusters_of(allocation):
             async with self._turns:

@@ -151,7 +151,7 @@ def _sighting(handle: str, state: str, start: str, reason: str, one_partition: b
             Presence.GONE,
             f"Slurm ended it as {state}{detail}",
             handle,
-            interrupted=state in ("PREEMPTED", "NODE_FAIL"),
+            interrupted=state in ("PREEMPTED", "NODE_FAIL", "CANCELLED"),
         )
     if state == "RUNNING":
         return Sighting(Presence.PRESENT, "", handle, running=True)

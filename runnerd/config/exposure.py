@@ -22,10 +22,17 @@ def mounted(args: Sequence[str]) -> Iterator[str]:
         yield from (source for source in sources if source.startswith("/"))
 
 
-def objection(sources: Mapping[str, str], private: Mapping[str, str]) -> str:
+def objection(sources: Mapping[str, str], private: Mapping[str, str], scratch_dir: str) -> str:
     """`sources` maps each mount to its real path, and `private` real paths to what they hold."""
     for source, real in sources.items():
-        for path, what in private.items():
-            if PurePosixPath(path).is_relative_to(real):
-                return f"mounting {source} would give jobs {what}; mount a directory beside it"
+        mount = PurePosixPath(real)
+        exposed = [
+            what
+            for path, what in private.items()
+            if mount.is_relative_to(path) or PurePosixPath(path).is_relative_to(mount)
+        ]
+        # Something else inside scratch_dir is fine, since that may well be /tmp.
+        exposed += ["other jobs' workspaces"] * PurePosixPath(scratch_dir).is_relative_to(mount)
+        if exposed:
+            return f"mounting {source} would give jobs {exposed[0]}; mount a directory beside it"
     return ""

@@ -50,10 +50,13 @@ def read_text(path: Path) -> str:
 
 
 def read_toml(path: Path) -> dict[str, Any]:
+    text = read_text(path)
     try:
-        return tomllib.loads(read_text(path))
+        return tomllib.loads(text)
     except ValueError as error:
-        raise ConfigError(f"{path} is not valid TOML: {error}") from None
+        pasted = any(character in text for character in "\u00a0\u201c\u201d")
+        hint = "; it has non-breaking spaces or curly quotes, so retype those" if pasted else ""
+        raise ConfigError(f"{path} is not valid TOML: {error}{hint}") from None
     except RecursionError:
         raise ConfigError(f"{path} is nested too deeply") from None
 

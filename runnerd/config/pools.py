@@ -122,7 +122,7 @@ class Pool(Section):
     @classmethod
     def _check_gpus(cls, value: Any) -> Any:
         if value != "all" and (type(value) is not int or value < 0):
-            raise ValueError('should be a whole number, or "all"')
+            raise ValueError('should be a whole number without quotes, or "all"')
         return value
 
     @field_validator("proxy")

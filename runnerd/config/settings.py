@@ -6,6 +6,7 @@ import re
 import stat
 import sys
 from collections.abc import Iterator
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -108,6 +109,15 @@ class Config(BaseSettings):
         private = {str(file): "a secret of the daemon's" for file in self.secret_files}
         return private | {str(self.state_dir): "the daemon's state"}
 
+    @cached_property
+    def secret_stamps(self) -> list[tuple[str, int, int]]:
+        """The path, size and time of each secret file, by which another machine can know it."""
+        stamps = []
+        for file in self.secret_files:
+            with contextlib.suppress(OSError):
+                stamps.append((str(file), file.stat().st_size, int(file.stat().st_mtime)))
+        return stamps
+
     def secrets_open_to_others(self) -> Iterator[Path]:
         for file in self.secret_files:
             with contextlib.suppress(OSError):
@@ -163,6 +173,7 @@ class Config(BaseSettings):
             reason = exposure.objection(
                 {source: os.path.realpath(source) for source in pool.mounts},
                 {os.path.realpath(path): what for path, what in private.items()},
+                os.path.realpath(os.path.expanduser(backend.scratch_dir or work_dir)),
             )
             if reason:
                 yield f"{'container' if pool.container else 'job_containers'}.args: {reason}"

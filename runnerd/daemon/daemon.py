@@ -71,6 +71,7 @@ class _Daemon:
     async def start(self, stack: contextlib.AsyncExitStack) -> None:
         """Whatever starts here is stopped, in reverse, when `stack` closes."""
         core = self.core
+        _ = self._config.secret_stamps  # read now, while blocking does no harm
         await core.begin()
         if self._config.webhook:
             from runnerd.github import webhook  # aiohttp takes 12 MiB
@@ -116,7 +117,7 @@ class _Daemon:
         was_certain = self._ownership.is_certain()
         with contextlib.suppress(OSError):  # we stop acting by ourselves if that lasts
             if not await asyncio.to_thread(self._ownership.beat):
-                log.error("another daemon has taken over state_dir; this one stops")
+                log.error("another daemon has taken over state_dir, or it was removed; stopping")
                 os._exit(1)  # even closing the database would write to it
         if not was_certain:
             self.core.wake()

@@ -21,6 +21,7 @@ async def check(config: Config, pool: Pool, machine: Machine) -> None:
     shares_secrets = await machine.sees_owner(
         str(config.state_dir), os.uname().nodename, os.getpid()
     )
+    shares_secrets = shares_secrets or await machine.sees_any(config.secret_stamps)
     if shares_secrets and not pool.container and not pool.allow_unconfined:
         raise Exposed(
             "its jobs would run as an account that can read the daemon's secrets; "
@@ -31,9 +32,12 @@ async def check(config: Config, pool: Pool, machine: Machine) -> None:
     private = {facts.work_dir: "the mailboxes", f"{facts.home}/.ssh": "the account's SSH keys"}
     if shares_secrets:
         private |= config.private_paths
-    real = await machine.real_paths([*sources, *private])
+    scratch_dir = await machine.scratch_dir()
+    real = await machine.real_paths([*sources, *private, scratch_dir])
     reason = exposure.objection(
-        {s: real[s] for s in sources}, {real[p]: private[p] for p in private}
+        {source: real[source] for source in sources},
+        {real[path]: what for path, what in private.items()},
+        real[scratch_dir],
     )
     if reason:
         raise Exposed(reason)

@@ -140,7 +140,7 @@ class Registrar:
         except (BackendError, LinkError, RelayError) as error:
             self._records.postpone(runner.name, f"cannot stop it: {error}")
         else:
-            self._records.change_runner(runner.name, stop_sent=True)
+            self._records.change_runner(runner.name, stop_sent_at=self._records.now())
 
     def _machine(self, name: str) -> Machine:
         allocation = self._records.store.allocations.get(name)

@@ -68,8 +68,9 @@ def _adopt_runner(records: Records, name: str, report: messages.Report) -> None:
     records.change_allocation(name, runners=int(report.runner.rpartition(".")[2]))
     if report.scope and report.runner not in records.store.runners:
         records.adopt(Runner(report.runner, name, allocation.pool, report.scope, records.now()))
-        if allocation.state is AllocationState.READY:
-            records.change_allocation(name, state=AllocationState.OCCUPIED)
+    runner = records.store.runners.get(report.runner)
+    if runner and not runner.exited and allocation.state is AllocationState.READY:
+        records.change_allocation(name, state=AllocationState.OCCUPIED)
 
 
 def _hardware_keys(allocation: Allocation, node: str) -> list[str]:
@@ -95,6 +96,8 @@ def _quarantine(records: Records, allocation: Allocation, report: messages.Repor
 
 def _apply_to_runner(records: Records, runner: Runner, report: messages.Report) -> None:
     name = runner.name
+    if report.took_job or report.runner_state == messages.IDLE:
+        records.change_allocation(runner.allocation, connected=True)
     if report.took_job:
         note_busy(records, name)
         records.change_runner(name, run_id=report.run_id or None)
@@ -139,7 +142,7 @@ def note_busy(records: Records, name: str) -> None:
         if allocation := records.store.allocations.get(runner.allocation):
             records.note_launch(allocation, None)
     if not runner.exited and runner.job_ended_at is None:
-        records.change_runner(name, state=RunnerState.BUSY, reason="", stop_sent=False)
+        records.change_runner(name, state=RunnerState.BUSY, reason="", stop_sent_at=None)
 
 
 def apply_job(records: Records, job: Job) -> None:

@@ -114,6 +114,10 @@ class Machine:
         args = {"state_dir": state_dir, "node": node, "pid": pid}
         return bool(await self._link.call("sees_owner", _FILE_TIMEOUT, **args))
 
+    async def sees_any(self, stamps: Sequence[tuple[str, int, int]]) -> bool:
+        """Whether it can read a file with one of these paths, sizes and times."""
+        return bool(stamps and await self._link.call("sees_any", _FILE_TIMEOUT, stamps=stamps))
+
     async def tidy(self) -> None:
         """Remove kept workspaces whose time is up, and what the cache no longer needs."""
         args = {"scratch_dir": await self.scratch_dir(), "cache_limit": self.config.cache_gib << 30}

@@ -44,7 +44,7 @@ def _end_runner(draft: Draft, runner: Runner) -> None:
     if runner.exited or runner.state is RunnerState.DEREGISTERING:
         if runner.registered:
             draft.end(runner, Deregister(runner.name, runner.reason))
-        elif not runner.exited and not runner.stop_sent:
+        elif not runner.exited and runner.stop_sent_at is None:
             draft.end(runner, Stop(runner.name, job_over=runner.job_ended_at is not None))
         elif runner.exited and not took_unknown_job(draft.snapshot, runner):
             draft.end(runner, Close(runner.name))
@@ -92,7 +92,7 @@ def _release(draft: Draft, allocation: Allocation) -> Release | None:
         return Release(
             name,
             allocation.reason,
-            failed=allocation.ready_at is None and not allocation.interrupted,
+            failed=allocation.is_launching and not allocation.interrupted,
         )
     if state is AllocationState.OCCUPIED:
         return None

@@ -37,6 +37,7 @@ class Matcher:
         self._supply = Supply(draft)
         self._capacity = Capacity(draft)
         self._passed_over = PassedOver(draft)
+        self._dormant: list[tuple[Route, ...]] = []  # jobs that may soon be demand again
         self._reasons = draft.plan.reasons
 
     def match(self) -> None:
@@ -58,6 +59,7 @@ class Matcher:
                 routing = self._router.route(job)
                 if reason := routing.reason or self._passed_over.reason(job, routing.routes):
                     self._reasons[job.id] = reason
+                    self._dormant.append(routing.routes)
                 else:
                     demand.append((job, routing.routes))
         return demand
@@ -152,7 +154,7 @@ class Matcher:
         return False
 
     def _release_spare(self) -> None:
-        self._keep_places_of_cancelled_jobs()
+        self._keep_places()
         for allocation in chain(*self._supply.ready.values(), *self._supply.pending.values()):
             if not self._demand_is_known(allocation.pool):
                 continue
@@ -162,14 +164,15 @@ class Matcher:
             else:  # its image is still being pulled, which need not be waited for
                 self._draft.plan.actions.append(release)
 
-    def _keep_places_of_cancelled_jobs(self) -> None:
+    def _keep_places(self) -> None:
+        """A pending allocation costs nothing, and its place in the queue may have taken hours."""
         for job in self._snapshot.jobs:
-            if job.state is not JobState.COMPLETED or job.runner:
-                continue
-            if not self._draft.has_come(job.changed_at + WITHDRAW_DELAY):
-                lines = (self._supply.pending[r.pool] for r in self._router.route(job).routes)
-                if line := next(filter(None, lines), None):
-                    line.popleft()
+            cancelled = job.state is JobState.COMPLETED and not job.runner
+            if cancelled and not self._draft.has_come(job.changed_at + WITHDRAW_DELAY):
+                self._dormant.append(self._router.route(job).routes)
+        for routes in self._dormant:
+            if line := next(filter(None, (self._supply.pending[r.pool] for r in routes)), None):
+                line.popleft()
 
     def _demand_is_known(self, pool: str) -> bool:
         """After a restart, an empty list of jobs must not cost hours in Slurm's queue."""

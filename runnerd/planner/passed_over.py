@@ -29,7 +29,8 @@ class PassedOver:
         if trouble and not self._draft.has_come(trouble.retry_at):
             return trouble.reason
         for route in routes:
-            if route in self._idle:
+            queue = self._draft.snapshot.queues.get(route.scope)
+            if route in self._idle and queue and not queue.unreadable:  # an outage explains it
                 since, patience = self._idle[route]
                 since = max(since, job.changed_at, trouble.retry_at if trouble else 0)
                 if self._draft.has_come(since + patience):

@@ -7,6 +7,8 @@ from runnerd.planner.endings import took_unknown_job
 from runnerd.planner.routing import Route
 from runnerd.planner.snapshot import Draft
 
+_STOP_PATIENCE = 120.0  # after that, its agent is taken to be stuck
+
 
 class Supply:
     """Jobs take from the front of each line. What stays is spare."""
@@ -34,7 +36,9 @@ class Supply:
                 self.just_busy[route, runner.run_id].append(runner)
             elif runner.busy_at is None and not runner.exited:
                 if runner.name in draft.ending:
-                    emptying.add(runner.allocation)
+                    asked_at = runner.stop_sent_at
+                    if asked_at is None or not draft.has_come(asked_at + _STOP_PATIENCE):
+                        emptying.add(runner.allocation)
                 elif runner.allocation not in lost and runner.state is not RunnerState.BUSY:
                     self.runners[route].append(runner)
 

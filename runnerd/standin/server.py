@@ -29,6 +29,7 @@ class Fault:
     pattern: str
     status: int = 502  # 0 drops the connection
     times: float = 1
+    skip: int = 0  # so many matching calls get through first
     after: bool = False  # the call takes effect, and its reply is lost
     message: str | None = None  # None gives a page that is not JSON, as GitHub's proxies do
     headers: dict[str, str] = field(default_factory=dict)
@@ -91,6 +92,8 @@ class StandIn:
         body = await request.text()
         call = f"{request.method} {path}"
         fault = next((f for f in self.faults if f.times > 0 and re.search(f.pattern, call)), None)
+        if fault and fault.skip:
+            fault.skip, fault = fault.skip - 1, None
         if fault:
             fault.times -= 1
         if fault is None or fault.after:

@@ -26,6 +26,7 @@ class Ownership:
     def __init__(self, state_dir: Path) -> None:
         """Raises StoreError, which says where the owner runs if there is one."""
         self._directory = state_dir
+        self._text = json.dumps(processes.identify(os.getpid()))
         try:
             state_dir.mkdir(0o700, parents=True, exist_ok=True)
             while not self._take():
@@ -45,7 +46,7 @@ class Ownership:
         claim = self._directory / f".claim-{secrets.token_hex(4)}"
         try:
             claim.touch(0o600)
-            claim.write_text(json.dumps(processes.identify(os.getpid())))
+            claim.write_text(self._text)
             if earlier:  # by the file server's clock, which is the same for every node
                 self._require_gone(earlier[-1][1], claim.stat().st_mtime)
             os.link(claim, self._path)
@@ -74,9 +75,12 @@ class Ownership:
             raise StoreError(f"{runs}; if that is dead, try again in {span(_STALE - silent_for)}")
 
     def beat(self) -> bool:
-        """False if another daemon has taken over. Raises OSError if there is no telling."""
+        """False if the directory is no longer ours. Raises OSError if there is no telling."""
         began = _now()
-        if any(path != self._path for _, path in self._files()[-1:]):
+        try:  # state_dir may have been wiped, and the name used again
+            if self._path.read_text() != self._text or self._files()[-1][1] != self._path:
+                return False
+        except (FileNotFoundError, IndexError):
             return False
         os.utime(self._path)
         self._confirmed_at = began

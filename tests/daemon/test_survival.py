@@ -1,14 +1,17 @@
 """The daemon's own bad days, and keeping its secrets."""
 
+import contextlib
 import json
 import os
 import resource
 import signal
+import sqlite3
 from pathlib import Path
 
 import pytest
 
 from runnerd.standin import simulated
+from runnerd.standin.server import Fault
 from tests.harness import LOCAL_POOL, REPOSITORY
 
 
@@ -19,18 +22,22 @@ def runner_dir(tmp_path, script):
     return {"local": {"type": "hosts", "hosts": "local", "runner_dir": tmp_path / "runner"}}
 
 
-@pytest.mark.parametrize("damage", ["lost", "corrupt"])
+@pytest.mark.parametrize("damage", ["lost", "corrupt", "one row"])
 async def test_records_are_rebuilt_from_mailboxes(runnerd, gate, damage):
     await runnerd.start(pools={"box": LOCAL_POOL | {"max_runners": 1}})
     jobs = [runnerd.queue(gate.step)]
     await runnerd.until(gate.reached)
     await runnerd.stop(signal.SIGKILL)
-    for path in runnerd.state_dir.glob("runnerd.db*"):
-        path.unlink() if damage == "lost" else path.write_bytes(os.urandom(9000))
+    if damage == "one row":
+        with contextlib.closing(sqlite3.connect(runnerd.state_dir / "runnerd.db")) as db, db:
+            db.execute("UPDATE allocations SET record = '?'")
+    else:
+        for path in runnerd.state_dir.glob("runnerd.db*"):
+            path.unlink() if damage == "lost" else path.write_bytes(os.urandom(9000))
     jobs.append(runnerd.queue())
     await runnerd.start()
     await runnerd.until(lambda: "pool box is full" in str(runnerd.status("jobs")))
-    assert runnerd.states("runners") == ["busy"]
+    assert (runnerd.states("allocations"), runnerd.states("runners")) == (["occupied"], ["busy"])
     gate.open()
     await runnerd.finish(*jobs)
 
@@ -44,6 +51,38 @@ async def test_sweep_removes_our_offline_runners_and_nobody_elses(runnerd, githu
     await runnerd.until(lambda: orphan.id not in runnerd.world.runners)
     await runnerd.polls(2)
     assert list(runnerd.world.runners.values()) == [*theirs, online]
+
+
+async def test_sweep_acts_on_no_list_that_was_cut_short(runnerd, github):
+    github.rest.page_size = 1
+    for number in range(2):
+        runnerd.world.register(REPOSITORY, f"ci.box.0123abc{number}.1", ["x"])
+    # The check at start and the first page get through.
+    github.faults.append(Fault("GET .*/runners$", skip=2, times=float("inf")))
+    await runnerd.start(installation="ci")
+    await runnerd.until(lambda: any(call.status == 502 for call in github.calls))
+    await runnerd.polls(2)
+    assert not runnerd.calls("DELETE")
+
+
+async def test_revoked_token_stops_launches_and_leaves_running_jobs_alone(runnerd, github, gate):
+    await runnerd.start()
+    jobs = [runnerd.queue(gate.step)]
+    await runnerd.until(gate.reached)
+    token, github.rest.token = github.rest.token, "another"
+    await runnerd.until(lambda: "GitHub rejects the credential" in str(runnerd.status("problems")))
+    jobs.append(runnerd.queue())
+    gate.open()
+    await runnerd.until(lambda: jobs[0].conclusion == "success" and not runnerd.processes())
+    assert len(runnerd.world.registered) == 1
+    github.rest.token = token
+    await runnerd.finish(*jobs)
+
+
+async def test_pools_whose_runners_can_take_each_others_jobs_get_a_warning(runnerd):
+    gpu = LOCAL_POOL | {"labels": ["self-hosted", "box", "gpu"], "gpus": 1}
+    await runnerd.start(pools={"box": LOCAL_POOL, "gpu": gpu})
+    await runnerd.until(lambda: "runners of pool gpu can take the jobs of pool box" in runnerd.log)
 
 
 async def test_with_a_full_disk_nothing_is_launched_and_running_jobs_are_still_ended(runnerd, gate):
@@ -167,10 +206,10 @@ async def test_runner_that_prints_its_token_does_not_put_it_in_logs_or_status(
 async def test_secret_that_others_can_read_gets_a_warning(runnerd):
     (runnerd.directory / "token").chmod(0o644)
     await runnerd.start(webhook=True)
-    assert f"chmod 600 {runnerd.directory}/token" in runnerd.log
+    await runnerd.until(lambda: f"chmod 600 {runnerd.directory}/token" in runnerd.log)
 
 
-@pytest.mark.parametrize("mount", ["/", "token", "state/work", "link"])
+@pytest.mark.parametrize("mount", ["/", "token", "state/work", "state/work/cache", "link"])
 async def test_mount_that_exposes_a_secret_or_the_mailboxes_is_refused(runnerd, tmp_path, mount):
     (tmp_path / "link").symlink_to(tmp_path)
     container = {

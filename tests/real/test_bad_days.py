@@ -84,6 +84,16 @@ async def test_ending_by_slurm_is_named_and_is_no_fault_of_the_pool(
     assert sorted(site.submitted("%T")) == ["COMPLETED", cause]  # and it was not requeued
 
 
+async def test_held_request_keeps_its_place_and_says_so(runnerd, site, cluster):
+    site.gpu["slurm"]["args"] = ["--hold"]
+    await site.start()
+    job = runnerd.queue(labels=GPU)
+    await runnerd.until(lambda: "JobHeld" in str(runnerd.status("jobs")))
+    cluster("scontrol", "release", *site.submitted("%A"))
+    await site.finish(job)
+    assert len(site.submitted()) == 1
+
+
 async def test_sweep_cancels_our_stray_request_and_nobody_elses(runnerd, site, cluster):
     names = ["ci.mi250x.0123abcd", "ci-2.mi250x.0123abcd", "ci.thesis"]
     for name in names:

@@ -19,10 +19,11 @@ def start(request, runnerd):
     return start
 
 
-async def test_many_runners_share_one_login(runnerd, start, box):
-    await start(box)
-    await runnerd.finish(*(runnerd.queue() for _ in range(6)))
-    assert box.logins() == 1
+async def test_many_runners_share_one_login_and_one_channel(runnerd, start, tmp_path):
+    with sshd.running(tmp_path, "MaxSessions 1") as box:
+        await start(box)
+        await runnerd.finish(*(runnerd.queue() for _ in range(6)))
+        assert box.logins() == 1
 
 
 async def test_job_outlives_a_dropped_connection(runnerd, start, box, gate):

@@ -211,6 +211,8 @@ class Machine:
     async def sees_owner(self, *owner):
         return False
 
+    sees_any = sees_owner
+
     async def tidy(self):
         pass
 

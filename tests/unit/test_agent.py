@@ -4,15 +4,18 @@ import ast
 import json
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
 import runnerd.agent
-from runnerd.agent import files, guard, messages
+from runnerd.agent import cache, files, guard, messages
 from runnerd.agent.mailbox import Mailbox
 from tests.testbed.parts import wait_for
 
+MAIN = "import sys; from runnerd.agent.supervisor import main; main(sys.argv[1])"
 NONE = messages.Container("", "none", [])
 SPEC = messages.Spec("a", "", 60, 60, 60, 600, {}, NONE, NONE)
 START = messages.Start("a.1", "/none", "", [], ["acme/solver", "labs/*"], ["workflow_run"], False)
@@ -22,8 +25,7 @@ class Agent:
     def __init__(self, directory, **changes):
         self.mailbox = Mailbox(str(directory / "a"))
         self.mailbox.create(messages.encode(SPEC._replace(scratch_dir=str(directory), **changes)))
-        code = "import sys; from runnerd.agent.supervisor import main; main(sys.argv[1])"
-        self.argv = [sys.executable, "-c", code, self.mailbox.path]
+        self.argv = [sys.executable, "-c", MAIN, self.mailbox.path]
         self.process = subprocess.Popen(self.argv)
         wait_for(self.report, "a report")
 
@@ -65,6 +67,32 @@ def test_start_that_arrives_after_its_stop_is_deleted_unused(tmp_path):
     agent.process.terminate()
     report = agent.last_report()
     assert (report.runner_reason, report.failed) == ("never started", False)
+
+
+def test_agent_waits_for_a_spec_that_is_empty_at_first(tmp_path):
+    (tmp_path / "a").mkdir()
+    (tmp_path / "a/spec").touch()
+    process = subprocess.Popen([sys.executable, "-c", MAIN, tmp_path / "a"])
+    wait_for(lambda: list(tmp_path.glob("a/process-*")), "the agent to start")
+    spec = SPEC._replace(scratch_dir=str(tmp_path), ready_timeout=0)
+    files.publish(str(tmp_path / "a/spec"), messages.encode(spec))
+    assert process.wait(30) == 0
+
+
+@pytest.mark.parametrize("locks", [True, False])
+def test_ten_cold_starts_share_one_pull(tmp_path, monkeypatch, locks):
+    engine = tmp_path / "engine"
+    engine.write_text(f'#!/bin/sh\necho >>{tmp_path}/pulls; echo a >"$4"; sleep 0.1; echo b >>"$4"')
+    engine.chmod(0o755)
+    if not locks:
+        monkeypatch.setattr(cache.fcntl, "flock", Mock(side_effect=OSError))
+
+    def pull(_):
+        return Path(cache.pull_image(str(tmp_path), str(engine), "oras://x", [], 0, 30)).read_text()
+
+    with ThreadPoolExecutor(10) as threads:
+        assert set(threads.map(pull, range(10))) == {"a\nb\n"}
+    assert (tmp_path / "pulls").read_text() == "\n"
 
 
 def pull_request(head):

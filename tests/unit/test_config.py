@@ -132,8 +132,9 @@ def test_api_address_follows_from_the_url(read, url, api):
         ({"pool": 'container = { engine = "docker", image = "a", entrypoint = true }'}, '"token"'),
         ({"pool": 'job_containers = { engine = "docker", image = "a" }'}, "did you mean images?"),
         ({"pool": 'gpus = "all"'}, "Slurm needs a count"),
-        ({"pool": 'gpus = "2"'}, 'gpus: should be a whole number, or "all"'),
+        ({"pool": 'gpus = "2"'}, "gpus: should be a whole number without quotes"),
         ({"pool": 'env = { "A B" = "c" }'}, "is not a variable's name"),
+        ({"pool": "gpus =\u00a01"}, "non-breaking spaces"),
         ({"pool": "labels = [gpu]"}, "is not valid TOML: Invalid value (at line 13"),
     ],
 )

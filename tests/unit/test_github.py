@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import email.utils
 import logging
 import time
 
@@ -228,6 +229,13 @@ async def test_wrong_app_key_and_missing_installation_are_told_apart(github, tmp
     app(github, tmp_path)
     with pytest.raises(Refused, match="check app_id and private_key_file"):
         await api.mint()
+
+
+async def test_app_rejected_for_a_fast_clock_is_told_the_offset(github, tmp_path):
+    date = email.utils.formatdate(time.time() - 600, usegmt=True)
+    github.faults.append(Fault("installation", 401, message="too far", headers={"Date": date}))
+    with pytest.raises(Refused, match=r"clock is \+6\d\d s off"):
+        await Api(github, **app(github, tmp_path)).mint()
 
 
 async def test_polling_leaves_the_last_of_the_quota_to_registering(github):

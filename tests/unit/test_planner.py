@@ -195,7 +195,7 @@ def test_idle_runner_yields_to_another_scope_but_not_while_its_own_needs_it():
     (action,) = decide(job(repository=B), *occupied()).actions
     assert isinstance(action, Deregister)
     assert decide(job(1, repository=B), job(2), *occupied()).actions == [Request("gpu")]
-    leaving = occupied("deregistering", registered=False, stop_sent=True)
+    leaving = occupied("deregistering", registered=False, stop_sent_at=NOW)
     assert decide(job(repository=B), *leaving).actions == []
 
 
@@ -302,6 +302,24 @@ def test_job_that_an_idle_runner_was_not_given_is_held_back_and_others_are_serve
     assert decide(job(), held, now=NOW + 300).actions == [Request("gpu")]
 
 
+def test_outage_holds_no_job_back_and_a_held_job_keeps_its_pending_allocation():
+    down = {A: Queue(1, "down", unreadable=True), B: Queue(1)}
+    things = job(1), job(2), *occupied(), allocation("b")
+    assert decide(*things, now=NOW + 121, queues=down).actions == []
+    assert {type(action) for action in decide(*things, now=NOW + 121).actions} == {HoldBack}
+
+
+def test_allocation_that_dies_before_its_runner_connects_is_a_failed_launch():
+    for connected in (False, True):
+        gone = allocation(state="occupied", presence=Presence.GONE, runners=1, connected=connected)
+        assert decide(gone).actions == [Release("a", "", failed=not connected)]
+
+
+def test_job_does_not_wait_long_for_an_agent_that_ignores_a_stop():
+    leaving = occupied("deregistering", registered=False, stop_sent_at=NOW)
+    assert decide(job(), *leaving, now=NOW + 120).actions == [Request("gpu")]
+
+
 def test_nothing_is_launched_before_the_search_for_orphans():
     assert decide(job(), unsurveyed={("hpc", "")}).actions == []
 
@@ -343,7 +361,7 @@ class TestHosts:
         second = occupied(name="b", pool="y", host="two")
         first = occupied(pool="y", host="one")
         assert len(decide(job(labels="x"), *first, *second, pools=self.pools).actions) == 1
-        first = occupied("deregistering", pool="y", host="one", registered=False, stop_sent=True)
+        first = occupied("deregistering", pool="y", host="one", registered=False, stop_sent_at=NOW)
         assert decide(job(labels="x"), *first, *second, pools=self.pools).actions == []
 
 

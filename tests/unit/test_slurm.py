@@ -58,12 +58,19 @@ def test_wrong_full_and_unclear_are_told_apart(code, stderr, fault):
 
 @pytest.mark.parametrize(
     ("state", "presence"),
-    [("PREEMPTED", Presence.GONE), ("SUSPENDED", Presence.PRESENT), ("NEW_ONE", Presence.PRESENT)],
+    [
+        ("PREEMPTED", Presence.GONE),
+        ("NODE_FAIL", Presence.GONE),
+        ("CANCELLED", Presence.GONE),
+        ("SUSPENDED", Presence.PRESENT),
+        ("NEW_ONE", Presence.PRESENT),
+    ],
 )
 def test_only_states_known_to_be_final_mean_gone(state, presence):
     (row,) = commands.parse_rows(f"CLUSTER: c\n7|n|{state}|N/A|gpu|None\n", "c")
     assert (row.sighting.presence, row.sighting.handle) == (presence, "7;c")
     assert state in row.sighting.reason
+    assert row.sighting.interrupted is (presence is Presence.GONE)
 
 
 @pytest.mark.parametrize(("partitions", "hopeless"), [("gpu", True), ("short,long", False)])

@@ -114,6 +114,14 @@ def test_owner_on_another_node_is_respected_until_it_falls_silent(tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["owner-8"]
 
 
+def test_owner_whose_directory_was_wiped_knows_it(tmp_path):
+    ownership = Ownership(tmp_path)
+    (tmp_path / "owner-1").write_text(json.dumps([4242, "1", "boot", "login2"]))
+    assert not ownership.beat()
+    (tmp_path / "owner-1").unlink()
+    assert not ownership.beat()
+
+
 async def test_owner_that_has_missed_its_heartbeats_writes_nothing(tmp_path, monkeypatch):
     ownership = Ownership(tmp_path)
     store = Store(tmp_path / "db", ownership.is_certain)

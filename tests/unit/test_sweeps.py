@@ -33,14 +33,21 @@ def test_only_exact_names_are_ours(name):
 
 def test_cache_loses_what_is_old_or_over_its_limit_but_nothing_that_may_be_in_use(tmp_path):
     cache = tmp_path / "cache"
-    for name, days in [("ancient", 15), ("older", 9), ("old", 8), ("in-use", 3), ("new", 0)]:
-        aged(cache / f"image-{name}", 30, size=10)
-        aged(cache / f"image-{name}.used", days)
+    images = {
+        name: cache / f"image-{number:064}.sif"
+        for number, name in enumerate(["ancient", "older", "old", "in-use", "new"])
+    }
+    for path, days in zip(images.values(), (15, 9, 8, 3, 0), strict=True):
+        aged(path, 30, size=10)
+        aged(path.with_suffix(".sif.used"), days)
     aged(tmp_path / "ci.gpu.0123abcd/spec", 3)
+    aged(tmp_path / "ci.forgotten.0123abcd/spec", 99)
+    aged(users_own := cache / "image-net", 99)
 
     def left(limit):
         pruning.prune(str(tmp_path), limit)
-        return {path.name[6:] for path in cache.iterdir() if not path.suffix}
+        assert users_own.exists()
+        return {name for name, path in images.items() if path.exists()}
 
     assert left(100) == {"older", "old", "in-use", "new"}
     assert left(30) == {"old", "in-use", "new"}
@@ -51,6 +58,8 @@ def test_workspace_without_a_mailbox_is_swept_only_when_no_job_can_be_that_old(t
     for name, days in [("ci.a", 7), ("ci.b", 4), ("other.c", 7)]:
         aged(tmp_path / f"{name}.scratch", days)
     assert mailbox.survey(str(tmp_path), str(tmp_path), "ci.") == {"ci.a": []}
+    (tmp_path / "closed").mkdir(0)
+    assert mailbox.survey(str(tmp_path), str(tmp_path / "closed"), "ci.") == {}
 
 
 @pytest.mark.parametrize(
