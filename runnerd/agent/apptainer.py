@@ -44,10 +44,13 @@ def reclaim(engine: str, setting: messages.Setting, images: List[str]) -> None:
             return
 
 
-def must_unpack(engine: str, image: str) -> bool:
-    """Without its setuid helper Apptainer needs FUSE to mount a SIF file, and has no fallback."""
-    has_fuse = os.access("/dev/fuse", os.R_OK | os.W_OK)
-    return os.path.isfile(image) and not has_fuse and _is_unprivileged(engine)
+def must_unpack(engine: str, image: str, overlay: bool = False) -> bool:
+    """Without its setuid helper Apptainer needs FUSE to mount a SIF file, and has no fallback.
+
+    An overlay on top of that is fuse-overlayfs, under which node hangs.
+    """
+    can_mount = os.access("/dev/fuse", os.R_OK | os.W_OK) and not overlay
+    return os.path.isfile(image) and not can_mount and _is_unprivileged(engine)
 
 
 def _is_unprivileged(engine: str) -> bool:

@@ -105,7 +105,8 @@ class Hook:
                 containers.pull_interval,
                 _PULL_TIMEOUT,
             )
-        if apptainer.must_unpack(containers.engine, image):  # once, not for every step
+        if apptainer.must_unpack(containers.engine, image, containers.writable):
+            # Once, rather than for every step.
             sandbox = os.path.join(self._private("image-"), "root")
             build = [containers.engine, "--quiet", "build", "--sandbox", sandbox, image]
             commands.output(build, _PULL_TIMEOUT)

@@ -95,7 +95,7 @@ async def test_with_a_full_disk_nothing_is_launched_and_running_jobs_are_still_e
     gate.open()
     await runnerd.until(lambda: runnerd.endings("runner") == ["its job succeeded"])
     await runnerd.until(lambda: "cannot use the database" in str(runnerd.status("jobs")))
-    assert "cannot save state" in str(runnerd.status("problems"))
+    await runnerd.until(lambda: "cannot save state" in str(runnerd.status("problems")))
     assert len(runnerd.world.registered) == 1
     resource.prlimit(runnerd.process.pid, resource.RLIMIT_FSIZE, limits)
     await runnerd.finish(*jobs)

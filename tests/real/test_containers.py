@@ -151,15 +151,19 @@ class TestApptainer:
 
         return start
 
-    async def test_steps_actions_variables_and_paths_work(self, runnerd, box, start, sif):
-        await start({"images": {"cuda:12": sif}, "writable": True}, env={"FROM_POOL": "p"})
+    @pytest.mark.parametrize("writable", [False, True])
+    async def test_steps_actions_variables_and_paths_work(self, runnerd, box, start, sif, writable):
+        if writable and os.getuid() == 0:
+            parts.unavailable("this Apptainer unpacks images for plain users only")
+        kept = "/usr/kept" if writable else "/tmp/kept"
+        await start({"images": {"cuda:12": sif}, "writable": writable}, env={"FROM_POOL": "p"})
         tools = "mkdir {0}; echo 'echo tool={0}' >{0}/tool; chmod +x {0}/tool; "
         tools += "echo $PWD/{0} >>$GITHUB_PATH"
         job = box.queue(
             {"image": "cuda:12", "env": {"RAW": "$(touch /tmp/x) `id` 'a b'"}, "options": "-e O=o"},
             SHOW,
-            'echo "raw=$RAW $FROM_POOL $O $HOME"; test ! -e /tmp/x; touch /tmp/kept /usr/kept',
-            "test -e /tmp/kept; test -e /usr/kept; echo 'LATER=two words' >>$GITHUB_ENV",
+            f'echo "raw=$RAW $FROM_POOL $O $HOME"; test ! -e /tmp/x; touch {kept}',
+            f"test -e {kept}; echo 'LATER=two words' >>$GITHUB_ENV",
             tools.format("first"),
             tools.format("second"),
             Step('echo "later=$LATER"; tool', inputs={"shell": 'bash -c "set -e; . {0}"'}),
