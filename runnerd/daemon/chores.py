@@ -37,10 +37,6 @@ class Chore:
         self._alarm = None
         self.wake()
 
-    async def tick(self) -> None:
-        """For APScheduler, which would run a plain function in a thread."""
-        self.wake()
-
     async def run(self) -> None:
         while True:
             await self._due.wait()

@@ -92,7 +92,8 @@ class Core:
 
     async def _refusal(self, scope: Scope) -> str:
         try:
-            await asyncio.wait_for(self._github.check_access(scope), _ACCESS_CHECK_TIMEOUT)
+            async with asyncio.timeout(_ACCESS_CHECK_TIMEOUT):
+                await self._github.check_access(scope)
         except Refused as error:
             return str(error)
         except (GitHubError, TimeoutError):

@@ -10,6 +10,7 @@ from datetime import UTC
 from typing import Any
 
 import structlog
+from apscheduler.executors.debug import DebugExecutor
 from apscheduler.schedulers.asyncio import AsyncIOScheduler
 
 from runnerd.config.settings import Config
@@ -34,7 +35,8 @@ async def serve(config: Config, seconds: float | None) -> None:
         asyncio.get_running_loop().add_signal_handler(signum, stop.set)
     async with running(config):
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(stop.wait(), seconds)
+            async with asyncio.timeout(seconds):
+                await stop.wait()
 
 
 @contextlib.asynccontextmanager
@@ -89,10 +91,11 @@ class _Daemon:
         keep(core.links())
         stack.push_async_callback(core.actions.finish, _STOP_GRACE)
         keep(core.workers())
-        scheduler = AsyncIOScheduler(timezone=UTC)
+        # That executor calls a job in place. Ours only set an event, and need no task or thread.
+        scheduler = AsyncIOScheduler(timezone=UTC, executors={"default": DebugExecutor()})
         for chore, seconds in (*core.chores(), (Chore("heartbeat", self._beat), owner.HEARTBEAT)):
             keep([chore.run()])
-            scheduler.add_job(chore.tick, "interval", seconds=seconds, misfire_grace_time=None)
+            scheduler.add_job(chore.wake, "interval", seconds=seconds, misfire_grace_time=None)
         scheduler.start()
         stack.callback(scheduler.shutdown, wait=False)
 
@@ -124,10 +127,9 @@ class _Daemon:
 
     async def _write_snapshot(self) -> None:
         if self._ownership.is_certain():
-            write = asyncio.to_thread(
-                control.write_snapshot, self._config.state_dir, self.core.status()
-            )
-            await asyncio.wait_for(write, _FILE_TIMEOUT)
+            status = self.core.status()
+            async with asyncio.timeout(_FILE_TIMEOUT):
+                await asyncio.to_thread(control.write_snapshot, self._config.state_dir, status)
 
     async def _listen_for_commands(self, stack: contextlib.AsyncExitStack) -> None:
         try:

@@ -42,7 +42,8 @@ async def spawn(argv: Sequence[str], env: Mapping[str, str]) -> AsyncIterator[Ch
     finally:
         stdin.close()  # which tells the relay to end
         try:
-            await asyncio.wait_for(process.wait(), 2)
+            async with asyncio.timeout(2):
+                await process.wait()
         except TimeoutError:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)

@@ -63,8 +63,8 @@ async def _log_in(
         "keepalive_interval": 15,
         "keepalive_count_max": 4,
     }
-    reading = asyncio.to_thread(_read_config, host, options)
-    jumps, known_hosts = await asyncio.wait_for(reading, _CONNECT_TIMEOUT)
+    async with asyncio.timeout(_CONNECT_TIMEOUT):
+        jumps, known_hosts = await asyncio.to_thread(_read_config, host, options)
     if jumps and not jumps_left:
         raise LinkError("ssh_config's ProxyJump goes round in a circle")
     for jump in jumps if tunnel is None else ():

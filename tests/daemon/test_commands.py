@@ -1,13 +1,18 @@
 """The commands, as a user or systemd runs them."""
 
+import asyncio
 import json
 import socket
 import stat
 import sys
+import time
 from pathlib import Path
 
 import pytest
 
+from runnerd.config.load import load
+from runnerd.daemon import control
+from runnerd.daemon.daemon import running
 from runnerd.standin.server import Fault
 from tests.harness import REPOSITORY
 from tests.testbed import parts
@@ -65,6 +70,24 @@ async def test_daemon_starts_during_an_outage(runnerd, github):
     await runnerd.until(lambda: "HTTP 502" in str(runnerd.status("problems")))
     outage.times = 0
     await runnerd.finish(runnerd.queue())
+
+
+async def test_stop_is_clean_at_any_step_of_a_save_or_a_tick(runnerd, monkeypatch, caplog):
+    monkeypatch.setattr(control, "write_snapshot", lambda *_: None)
+    runnerd.configure(github={"poll_interval": "1ms"})
+    config = load(runnerd.config)
+
+    async def run_for(steps):
+        async with running(config):
+            for _ in range(steps):
+                await asyncio.sleep(0)
+                time.sleep(0.002)  # so that threads finish, and ticks fall due, at each step
+
+    for steps in range(20):
+        task = asyncio.create_task(run_for(steps))
+        assert (await asyncio.wait([task], timeout=30))[0], f"it hung after {steps} steps"
+        await task
+    assert not [record for record in caplog.records if record.exc_info]
 
 
 async def test_second_daemon_says_where_the_first_runs(runnerd):
