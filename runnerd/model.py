@@ -6,6 +6,10 @@ Times are seconds since the epoch, on the daemon's clock.
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import StrEnum
+from typing import NamedTuple
+
+HISTORY = 90 * 86400.0  # for how long what has ended stays on record
+MAX_RUNNERS_IN_A_ROW = 999  # on one allocation; their names have room for three digits
 
 
 class JobState(StrEnum):
@@ -15,8 +19,7 @@ class JobState(StrEnum):
     COMPLETED = "completed"
 
 
-@dataclass(frozen=True, slots=True)
-class Origin:
+class Origin(NamedTuple):
     """Where a run's code came from."""
 
     event: str
@@ -105,6 +108,7 @@ class Allocation:
     start_window: float  # for how long after it is ready a runner may still start
     idle_timeout: float
     job_timeout: float
+    settings: str = ""  # a digest of the config that it was requested with
     host: str = ""  # on backends where the planner chooses one
     gpus: int = 0
     leases: tuple[str, ...] = ()  # the ids of its GPUs on that host
@@ -118,6 +122,7 @@ class Allocation:
     expected_start: float | None = None
     running_at: float | None = None  # according to the backend
     ready_at: float | None = None  # according to the agent
+    served_at: float | None = None  # when it was ready again after its last job
     node: str = ""
     arch: str = ""
     runners: int = 0  # how many were started on it
@@ -133,6 +138,11 @@ class Allocation:
     @property
     def place(self) -> Place:
         return self.backend, self.host
+
+    @property
+    def held_since(self) -> float | None:
+        """From when its hardware is paid for."""
+        return self.running_at or self.ready_at
 
     @property
     def is_launching(self) -> bool:
@@ -162,6 +172,7 @@ class Runner:
     github_id: int | None = None
     connected_at: float | None = None
     busy_at: float | None = None
+    repository: str = ""  # its job's
     run_id: int | None = None  # according to the agent
     job_id: int | None = None  # according to GitHub
     job_ended_at: float | None = None

@@ -9,8 +9,6 @@ from typing import Callable, List, NamedTuple
 from . import apptainer, commands, docker, files, hooks, messages, processes
 from .mailbox import Mailbox
 
-_KEPT = "kept"
-
 
 class Outcome(NamedTuple):
     leftovers: List[str]
@@ -92,13 +90,15 @@ def _reclaim(engine: str, setting: messages.Setting) -> None:
     """Take back files that the job made as another user, by the means that it had."""
     if os.path.islink(setting.directory):
         return
-    if engine and _has_foreign_files(setting.directory):
+    if not _has_foreign_files(setting.directory):
+        return
+    if engine:
         images = [setting.spec.container.image]
         with contextlib.suppress(OSError):
             images += files.read(_image_list(setting), 65536, tail=True).splitlines()
         reclaim = docker.reclaim if engine in docker.ENGINES else apptainer.reclaim
         reclaim(engine, setting, sorted(set(filter(None, images)))[:10])
-    if _has_foreign_files(setting.directory):
+    if not engine or _has_foreign_files(setting.directory):
         _sudo("chown", "-hR", "{}:{}".format(os.getuid(), os.getgid()), setting.directory)
 
 
@@ -131,7 +131,7 @@ def _keep(engine: str, setting: messages.Setting) -> str:
     if not os.path.isdir(work):
         return ""
     _reclaim(engine, setting)
-    shelf = os.path.join(setting.spec.scratch_dir, "{}-{}".format(_KEPT, os.getuid()))
+    shelf = _shelf(setting.spec.scratch_dir)
     os.makedirs(shelf, 0o700, exist_ok=True)
     if os.lstat(shelf).st_uid != os.getuid():  # scratch_dir may be /tmp
         return ""
@@ -141,8 +141,12 @@ def _keep(engine: str, setting: messages.Setting) -> str:
     return kept
 
 
+def _shelf(scratch_dir: str) -> str:
+    return os.path.join(scratch_dir, "kept-{}".format(os.getuid()))
+
+
 def expire_workspaces(scratch_dir: str) -> None:
-    shelf = os.path.join(scratch_dir, "{}-{}".format(_KEPT, os.getuid()))
+    shelf = _shelf(scratch_dir)
     with contextlib.suppress(OSError):
         if os.lstat(shelf).st_uid != os.getuid():
             return

@@ -42,6 +42,11 @@ def probe(spec: messages.Spec) -> List[Gpu]:
     return leased
 
 
+def give_up() -> None:
+    while _locks:
+        _locks.pop().close()
+
+
 def _granted(count: int, inventory: messages.Inventory) -> List[Gpu]:
     """Those that Slurm chose. By default it sets both vendors' variables."""
     lists = {vendor: os.environ.get(name, "") for vendor, name in VARIABLES.items()}

@@ -15,6 +15,7 @@ from . import files, messages, processes
 LOG = "agent.log"
 _SCRATCH = ".scratch"
 _LONGEST_JOB = 6 * 86400  # GitHub ends a job after five days
+_REPORTS_KEPT = 16
 
 
 def scratch_path(scratch_dir: str, allocation: str) -> str:
@@ -107,6 +108,8 @@ class Mailbox:
     def put_report(self, report: messages.Report) -> None:
         self._reports += 1
         files.publish(self._file("report-{:08}".format(self._reports)), messages.encode(report))
+        with contextlib.suppress(OSError):  # job after job, they would pile up
+            os.unlink(self._file("report-{:08}".format(self._reports - _REPORTS_KEPT)))
 
 
 def survey(work_dir: str, scratch_dir: str, prefix: str) -> Dict[str, List[str]]:

@@ -103,6 +103,7 @@ class Start(NamedTuple):
     refused_events: List[str]
     allow_forks: bool
     scope: str = ""  # only to be reported back
+    reuse_timeout: float = 0  # how long to await another runner after this one's job
     # For an image that starts its own runner:
     token_variable: str = ""
     variables: Dict[str, str] = {}
@@ -111,6 +112,12 @@ class Start(NamedTuple):
 class Stop(NamedTuple):
     runner: str
     job_over: bool = False  # GitHub says that its job has ended, so having seen one is no excuse
+
+
+class Leave(NamedTuple):
+    """Exit, unless there is a runner."""
+
+    reason: str
 
 
 class Report(NamedTuple):
@@ -125,6 +132,7 @@ class Report(NamedTuple):
     runner_state: str = ""
     runner_reason: str = ""
     took_job: bool = False
+    retired: bool = False  # it finished its job in good order, so GitHub has removed it
     repository: str = ""
     run_id: int = 0
     scope: str = ""
@@ -134,8 +142,9 @@ class Report(NamedTuple):
     blamed_gpus: List[str] = []
 
 
-Message = Union[Spec, Setting, Start, Stop, Report, Inventory]
-_KINDS = {kind.__name__: kind for kind in (Spec, Setting, Start, Stop, Report, Inventory)}
+Message = Union[Spec, Setting, Start, Stop, Leave, Report, Inventory]
+Order = Union[Start, Stop, Leave]
+_KINDS = {kind.__name__: kind for kind in (Spec, Setting, Start, Stop, Leave, Report, Inventory)}
 
 
 def encode(message: Message) -> str:

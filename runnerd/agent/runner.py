@@ -34,6 +34,9 @@ class Runner:
         self.timed_out = False
         self.hook_failed = False
         self.rejected = False  # by GitHub, as too old
+        self.retired = False  # it reported its job's result to GitHub, and exited by itself
+        self.left_clean = False
+        self.reuse_timeout = order.reuse_timeout
         self.version = ""
         self.scope = order.scope
         self._credential = order.credential
@@ -164,6 +167,8 @@ class Runner:
         outcome = cleanup.after_runner(self._setting, self._mailbox, processes.descendants, keep)
         processes.reap()
         self.hook_failed = bool(outcome.hook_failure)
+        self.retired = code == 0 and bool(self._result) and not self._terminated
+        self.left_clean = ran and not (self.timed_out or outcome.leftovers or self.hook_failed)
         kept = outcome.kept and "its workspace is kept in " + outcome.kept
         notes = [self.reason or self._explain(code), outcome.hook_failure, *outcome.leftovers, kept]
         self.reason = "; ".join(filter(None, notes))

@@ -20,6 +20,7 @@ from .runner import Runner
 _POLL_WHILE_READY = 0.2
 _POLL_WHILE_OCCUPIED = 2.0
 _LATE_FILE = 75  # NFS caches a directory for up to a minute
+_DAEMON_GRACE = 60  # for a credential that was ordered just before reuse_timeout
 
 
 class Supervisor:
@@ -122,9 +123,11 @@ class Supervisor:
                 self._stop(order)
             elif isinstance(order, messages.Start):
                 self._start(order)
+            elif isinstance(order, messages.Leave) and not self._runner:
+                self._exit(order.reason)
 
     def _start(self, order: messages.Start) -> None:
-        if self._runner or order.runner in self._stopped:
+        if self._report.state != messages.READY or order.runner in self._stopped:
             return
         setting = launch.setting(self._spec, order.runner, self._scratch, self._gpus, self._cache)
         self._runner = Runner(setting, order, self._mailbox)
@@ -139,6 +142,7 @@ class Supervisor:
             self._runner.stop(order.job_over)
         elif not self._runner and self._report.runner != name:
             self._update(runner=name, runner_state=messages.ENDED, runner_reason="never started")
+            self._update(took_job=False, retired=False, repository="", run_id=0)
 
     def _follow(self, runner: Runner) -> None:
         self._update(
@@ -149,13 +153,16 @@ class Supervisor:
             scope=runner.scope,
             version=runner.version,
             took_job=runner.took_job,
+            retired=runner.retired,
             repository=runner.arrival.repository if runner.arrival else "",
             run_id=runner.arrival.run_id if runner.arrival else 0,
         )
         if runner.state != messages.ENDED:
             return
         self._runner = None
-        if self._signalled or runner.took_job or runner.hook_failed:
+        if runner.reuse_timeout and runner.left_clean and not self._signalled:
+            self._await_next_job(runner)
+        elif self._signalled or runner.took_job or runner.hook_failed:
             self._exit(runner.reason, failed=runner.hook_failed)
         elif runner.rejected:
             self._exit(runner.reason, failed=True)
@@ -164,8 +171,17 @@ class Supervisor:
         else:
             self._exit(runner.reason, failed=not runner.connected)
 
-    def _become_ready(self) -> None:
-        self._ready_until = min(time.monotonic() + self._spec.ready_timeout, self._last_start)
+    def _await_next_job(self, last: Runner) -> None:
+        if time.monotonic() >= self._last_start:
+            self._exit(last.reason)
+            return
+        lease.give_up()
+        self._gpus = lease.probe(self._spec)  # the last job may have harmed one, or still hold it
+        self._become_ready(last.reuse_timeout + min(self._spec.ready_timeout, _DAEMON_GRACE))
+
+    def _become_ready(self, patience: float = 0) -> None:
+        patience = patience or self._spec.ready_timeout
+        self._ready_until = min(time.monotonic() + patience, self._last_start)
         self._update(state=messages.READY)
 
     def _exit(self, reason: str, failed: bool = False) -> None:

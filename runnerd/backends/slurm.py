@@ -1,9 +1,11 @@
 """A Slurm cluster. An allocation is a batch job whose one step is the agent."""
 
 import asyncio
+import contextlib
 import time
 from collections.abc import Iterable, Sequence
 
+from runnerd.agent import messages
 from runnerd.backends import slurm_commands as commands
 from runnerd.backends.protocol import BackendError, Ending, Observation, Rejected
 from runnerd.config.backends import SlurmBackend
@@ -97,7 +99,11 @@ class Slurm:
     async def release(self, allocation: Allocation) -> Ending:
         if allocation.presence is Presence.GONE:
             return Ending()
-        if allocation.finished and allocation.node:
+        is_waiting = allocation.served_at is not None and not allocation.finished
+        if is_waiting:
+            with contextlib.suppress(RelayError):
+                await self._machine.send_order(allocation.name, messages.Leave(allocation.reason))
+        if is_waiting or (allocation.finished and allocation.node):
             # It is ending by itself. Let it, so that accounting shows COMPLETED, not CANCELLED.
             await asyncio.sleep(_EXIT_GRACE)
             if allocation.interrupted and not allocation.attempts:

@@ -5,7 +5,16 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from runnerd.config.fields import BackendDir, Count, Duration, LocalPath, Section, Several, Text
+from runnerd.config.fields import (
+    BackendDir,
+    Count,
+    Duration,
+    LocalPath,
+    Natural,
+    Section,
+    Several,
+    Text,
+)
 
 LOCAL = "local"
 _TARGET = re.compile(r"(?:(\S+)@)?([\w.][\w.-]*|\[[0-9a-fA-F:]+\])(?::([0-9]{1,5}))?")
@@ -37,6 +46,8 @@ class BackendBase(Section):
     ssh_client: Literal["asyncssh", "openssh"] = "asyncssh"
     probe_timeout: Duration = 30.0
     cache_gib: Count = 50
+    max_runners: Count | None = None
+    max_gpus: Count | None = None
 
     @model_validator(mode="after")
     def _check_ssh_config(self) -> Self:
@@ -84,7 +95,7 @@ class HostsBackend(BackendBase):
     hosts: Several[Host] = Field(min_length=1)
     poll_interval: Duration = 15.0
     # Idle cards hold up to 300 MiB, and so does a desktop.
-    idle_gpu_mib: int = Field(512, ge=0, strict=True)
+    idle_gpu_mib: Natural = 512
 
     @property
     def targets(self) -> dict[str, str]:

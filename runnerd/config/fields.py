@@ -64,11 +64,13 @@ T = TypeVar("T")
 Text = Annotated[str, Field(pattern=r"^[^\x00]*$")]
 Word = Annotated[str, Field(pattern=r"^[^\s\x00]+$")]
 Count = Annotated[int, Field(ge=1, strict=True)]
-Duration = Annotated[float, BeforeValidator(parse_duration), AfterValidator(_positive)]
+Natural = Annotated[int, Field(ge=0, strict=True)]
+DurationOrZero = Annotated[float, BeforeValidator(parse_duration)]
+Duration = Annotated[DurationOrZero, AfterValidator(_positive)]
 LocalPath = Annotated[Path, BeforeValidator(_local_path)]
 BackendPath = Annotated[Text, AfterValidator(_backend_path)]
 BackendDir = Annotated[BackendPath, AfterValidator(_bindable_path)]
 # A list, where a lone item may stand without its brackets.
 Several = Annotated[
-    tuple[T, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
+    tuple[T, ...], BeforeValidator(lambda v: [v] if isinstance(v, str | dict) else v)
 ]

@@ -1,17 +1,13 @@
 """Loading a config, with every problem named by its key."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from runnerd.config.backends import Host, HostsBackend, SlurmBackend
-from runnerd.config.containers import Container, JobContainers, Variables
 from runnerd.config.fields import base_dir, suggest
-from runnerd.config.github import GitHub, Scope, Webhook
 from runnerd.config.locate import ConfigError, read_toml
-from runnerd.config.pools import Hooks, Pool, SlurmOptions
 from runnerd.config.settings import Config
 from runnerd.text import printable
 
@@ -79,27 +75,21 @@ def _describe(error: ErrorDetails) -> str:
 
 
 def _keys_at(location: list[str | int]) -> list[str]:
-    match location:
-        case ["github"]:
-            return list(GitHub.model_fields)
-        case ["github", "scopes", _]:
-            return list(Scope.model_fields)
-        case ["webhook"]:
-            return list(Webhook.model_fields)
-        case ["backends", _, kind]:
-            return list((SlurmBackend if kind == "slurm" else HostsBackend).model_fields)
-        case ["backends", _, _, "hosts", _]:
-            return list(Host.model_fields)
-        case ["pools", _]:
-            return list(Pool.model_fields)
-        case ["pools", _, "slurm"]:
-            return list(SlurmOptions.model_fields)
-        case ["pools", _, "container"]:
-            return list(Container.model_fields)
-        case ["pools", _, "container", "variables"]:
-            return list(Variables.model_fields)
-        case ["pools", _, "job_containers"]:
-            return list(JobContainers.model_fields)
-        case ["pools", _, "hooks"]:
-            return list(Hooks.model_fields)
-    return list(Config.model_fields)
+    models: list[type[BaseModel]] = [Config]
+    for depth, part in enumerate(map(str, location)):
+        if depth == 1 and location[0] in ("pools", "backends"):
+            continue  # a name that the user chose
+        fields = [model.model_fields[part] for model in models if part in model.model_fields]
+        tagged = [m for m in models if "type" in m.model_fields and (part,) == _tags(m)]
+        models = [m for field in fields for m in _models_in(field.annotation)] or tagged or models
+    return [key for model in models for key in model.model_fields]
+
+
+def _tags(model: type[BaseModel]) -> tuple[str, ...]:
+    return get_args(model.model_fields["type"].annotation)
+
+
+def _models_in(annotation: Any) -> list[type[BaseModel]]:
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        return [annotation]
+    return [model for inner in get_args(annotation) for model in _models_in(inner)]

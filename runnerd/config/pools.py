@@ -9,8 +9,20 @@ from pydantic import BeforeValidator, Field, field_validator, model_validator
 from runnerd.config import exposure
 from runnerd.config.backends import LOCAL
 from runnerd.config.containers import Container, JobContainers
-from runnerd.config.fields import BackendPath, Count, Duration, Section, Several, Text, Word
+from runnerd.config.fields import (
+    BackendPath,
+    Count,
+    Duration,
+    DurationOrZero,
+    Natural,
+    Section,
+    Several,
+    Text,
+    Word,
+)
 from runnerd.config.github import ScopeName
+from runnerd.config.schedule import Window
+from runnerd.model import HISTORY
 from runnerd.text import span
 
 # Events that can run a stranger's code with the repository's own rights.
@@ -85,6 +97,18 @@ class Hooks(Section):
         return self.timeout * (bool(self.before) + bool(self.after))
 
 
+class Budget(Section):
+    gpu_hours: float = Field(gt=0, strict=True, allow_inf_nan=False)
+    period: Duration
+
+    @field_validator("period")
+    @classmethod
+    def _check_period(cls, seconds: float) -> float:
+        if seconds > HISTORY:
+            raise ValueError(f"must be at most {span(HISTORY)}, which is how long records are kept")
+        return seconds
+
+
 class Pool(Section):
     backend: str = LOCAL
     scopes: Several[ScopeName] | None = Field(None, min_length=1)
@@ -96,6 +120,11 @@ class Pool(Section):
     idle_timeout: Duration = 300.0
     ready_timeout: Duration = 300.0
     max_lifetime: Duration | None = None
+    reuse_timeout: DurationOrZero = 0.0
+    min_idle: Natural = 0
+    schedule: Several[Window] = ()
+    spill_after: Duration | None = None
+    budget: Budget | None = None
     registration: Literal["jit", "token"] = "jit"
     env: dict[str, Annotated[Text, _Loose]] = Field(default_factory=dict)
     slurm: SlurmOptions = SlurmOptions()
@@ -148,6 +177,12 @@ class Pool(Section):
                 f"max_lifetime is too short for one job; make it at least {least}, "
                 "or lower job_timeout or idle_timeout"
             )
+        if self.most_idle > self.max_runners:
+            raise ValueError(
+                f"min_idle = {self.most_idle} does not fit in max_runners = {self.max_runners}"
+            )
+        if self.budget and not self.gpus:
+            raise ValueError("budget counts GPU-hours, and the pool has no gpus")
         if self.slurm.gpu_type and not self.gpus:
             raise ValueError("slurm.gpu_type needs a count; set gpus = 1")
         if self.container and self.job_containers:
@@ -190,6 +225,15 @@ class Pool(Section):
         """For how long after its allocation began a runner may still start."""
         return self.lifetime - self.idle_timeout - self.job_timeout
 
-    @property
+    @cached_property
+    def reuse_time(self) -> float:
+        """A stranger's job could leave something behind for the next one."""
+        return 0 if self.allow_forks or self.allow_events else self.reuse_timeout
+
+    @cached_property
+    def most_idle(self) -> int:
+        return max([self.min_idle, *(window.min_idle for window in self.schedule)])
+
+    @cached_property
     def refused_events(self) -> list[str]:
         return [event for event in RISKY_EVENTS if event not in self.allow_events]

@@ -1,6 +1,7 @@
 """The whole config, and the checks that span its sections."""
 
 import contextlib
+import hashlib
 import os
 import re
 import stat
@@ -90,12 +91,25 @@ class Config(BaseSettings):
         return pool.hosts or tuple(self.backends[pool.backend].targets)
 
     def has(self, place: Place) -> bool:
-        return place[0] in self.backends and place[1] in self.backends[place[0]].targets
+        return place in self._places
+
+    @cached_property
+    def _places(self) -> frozenset[Place]:
+        return frozenset((name, host) for name, b in self.backends.items() for host in b.targets)
 
     def leases_gpus_on(self, place: Place) -> bool:
         backend, host = place
         pools = (pool for pool in self.pools.values() if pool.backend == backend and pool.gpus)
         return bool(host) and any(host in self.places_of(pool) for pool in pools)
+
+    @cached_property
+    def digests(self) -> dict[str, str]:
+        """By pool. One changes with any setting of the pool or its backend."""
+        texts = {
+            name: pool.model_dump_json() + self.backends[pool.backend].model_dump_json()
+            for name, pool in self.pools.items()
+        }
+        return {name: hashlib.sha256(t.encode()).hexdigest()[:16] for name, t in texts.items()}
 
     @property
     def secret_files(self) -> list[Path]:
@@ -141,12 +155,16 @@ class Config(BaseSettings):
         for scope in pool.scopes or ():
             if scope not in scopes:
                 yield f"scopes: {scope} is not in github.scopes{suggest(scope, scopes)}"
+        if pool.most_idle and len(self.scopes_of(pool)) > 1:
+            yield f'min_idle: a warm runner serves one scope; set scopes = ["{scopes[0]}"]'
 
         backend = self.backends.get(pool.backend)
         if backend is None:
             hint = suggest(pool.backend, self.backends)
             yield f"backend: there is no [backends.{pool.backend}]{hint}"
             return
+        if backend.max_gpus and pool.gpus != "all" and pool.gpus > backend.max_gpus:
+            yield f"gpus: backend {pool.backend} allows only max_gpus = {backend.max_gpus}"
         if isinstance(backend, HostsBackend):
             for host in pool.hosts or ():
                 if host not in backend.targets:

@@ -27,8 +27,8 @@ from runnerd.github.finder import Finder
 from runnerd.github.ledger import Ledger
 from runnerd.github.runners import Runners
 from runnerd.link.machine import Machine
-from runnerd.model import Action, Fault, Job, Release, Request, scope_key
-from runnerd.planner import Snapshot, backoff, plan
+from runnerd.model import HISTORY, Action, Allocation, Fault, Job, Release, Request, scope_key
+from runnerd.planner import Plan, Snapshot, backoff, plan
 from runnerd.store.records import Store, StoreError
 
 log = structlog.get_logger()
@@ -36,8 +36,10 @@ log = structlog.get_logger()
 _ACCESS_CHECK_TIMEOUT = 20
 _SAVE_REST = 0.5
 _MINUTE, _HOUR, _DAY = 60.0, 3600.0, 86400.0
-_HISTORY = 90 * _DAY
-_DOUBTS_AT_ONCE = 4
+_DOUBTS_AT_ONCE = 16
+# Passes and snapshots rest for so many times as long as they took, so that a flood of events
+# leaves the loop time for everything else.
+_REST_FACTOR = 4
 
 
 class Core:
@@ -53,8 +55,9 @@ class Core:
         """`publish` is awaited after each save."""
         self._config = config
         self._store = store
+        self._client = client
         self._publish = publish
-        self._reasons: dict[int, str] = {}
+        self._plan = Plan()
         self._failed_polls: Counter[str] = Counter()
         self._save_problem = ""
         self._passes = Chore("plan", self._pass)
@@ -68,7 +71,12 @@ class Core:
         self._stock = Stock(config, self._github)
         self._refreshing = Chore("look for a new runner", self._stock.refresh)
         self._fleet = Fleet(
-            config, records, make_machine, lambda: self.actions.working, wake, self.finder.look_at
+            config,
+            records,
+            make_machine,
+            lambda: self.actions.working,
+            wake,
+            self.finder.identify_job,
         )
         backends = self._fleet.backends
         self.actions: Actions = Actions(
@@ -89,6 +97,10 @@ class Core:
             if refusal:
                 self._records.note_trouble(scope_key(scope.name), Fault.REFUSED, refusal, 0)
         self._fleet.adopt()
+        meter = self._records.meter
+        if meter.periods:
+            since = time.time() - max(meter.periods.values())
+            meter.add(await self._store.ended_since(Allocation, since), time.time())
 
     async def _refusal(self, scope: Scope) -> str:
         try:
@@ -117,6 +129,8 @@ class Core:
         yield self._saving, _MINUTE
         yield self._refreshing, _HOUR
         yield Chore("forget", self._forget), _HOUR
+        if periods := self._records.meter.periods.values():
+            yield Chore("roll budgets", self._roll_budgets), min(_MINUTE, min(periods) / 20)
 
     def wake(self) -> None:
         self._passes.wake()
@@ -134,26 +148,38 @@ class Core:
             unsurveyed=self._fleet.unsurveyed,
             inventories=self._fleet.inventories,
             working=self.actions.working,
+            spent=self._records.meter.spent,
+            served_at=self._records.served_at,
         )
 
-    async def _pass(self) -> None:
+    async def _pass(self) -> float:
         if not self._store.is_ours():  # the next heartbeat wakes us
-            return
-        now = time.time()
+            return 0
+        now, began = time.time(), time.monotonic()
         decided = plan(self._snapshot(), now)
-        if decided.actions or decided.reasons != self._reasons or self._store.has_unsaved:
+        took = time.monotonic() - began
+        if decided.actions or decided.reasons != self._plan.reasons or self._store.has_unsaved:
             self._saving.wake()
-        self._reasons = decided.reasons
+        for pool in decided.closed.keys() - self._plan.closed.keys():
+            log.warning(decided.closed[pool])
+        self._plan = decided
         for action in decided.actions:
             self.actions.start(action)
         if decided.wake_at is not None:
             self._passes.wake_in(decided.wake_at - now)
+        return took * _REST_FACTOR if took > 0.0005 else 0
 
     async def _poll(self, scope: Scope) -> float:
         readable = await self.finder.poll(scope)
         self.wake()
         self._failed_polls[scope.name] = 0 if readable else self._failed_polls[scope.name] + 1
-        return 0 if readable else backoff.delay(self._failed_polls[scope.name])
+        if not readable:
+            return backoff.delay(self._failed_polls[scope.name])
+        return self._client.poll_rest(scope.name)
+
+    async def _roll_budgets(self) -> None:
+        self._records.meter.roll(time.time())
+        self.wake()
 
     async def _sweep(self, scope: str) -> None:
         await self._fleet.surveyed.wait()  # so that runners with a living agent are on record
@@ -164,7 +190,7 @@ class Core:
     async def _forget(self) -> None:
         self._records.forget_troubles(before=time.time() - 2 * _DAY)
         with contextlib.suppress(StoreError):  # saving reports that
-            await self._store.forget(time.time() - _HISTORY)
+            await self._store.forget(time.time() - HISTORY)
 
     def _on_job(self, job: Job) -> None:
         tracking.apply_job(self._records, job)
@@ -183,9 +209,10 @@ class Core:
         if not self._store.is_ours():
             problems.append("state_dir does not answer, so nothing is started or ended")
         ended = self._store.recently_ended
-        return status.describe(self._snapshot(), self._reasons, problems, ended, time.time())
+        return status.describe(self._snapshot(), self._plan, problems, ended, time.time())
 
     async def save(self) -> float:
+        began = time.monotonic()
         try:
             await self._store.flush()
             await self._publish()
@@ -195,4 +222,4 @@ class Core:
             self._save_problem = f"cannot save state: {error}"
         else:
             self._save_problem = ""
-        return _SAVE_REST
+        return min(_SAVE_REST + (time.monotonic() - began) * _REST_FACTOR, 10)

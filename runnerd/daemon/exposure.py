@@ -16,13 +16,16 @@ class Exposed(Exception):
 
 
 async def check(config: Config, pool: Pool, machine: Machine) -> None:
+    is_settled = pool.container or pool.allow_unconfined
+    if is_settled and not pool.mounts:
+        return
     facts = await machine.facts()
     # Another machine may have a state_dir at the same path, but not with our process as its owner.
     shares_secrets = await machine.sees_owner(
         str(config.state_dir), os.uname().nodename, os.getpid()
     )
     shares_secrets = shares_secrets or await machine.sees_any(config.secret_stamps)
-    if shares_secrets and not pool.container and not pool.allow_unconfined:
+    if shares_secrets and not is_settled:
         raise Exposed(
             "its jobs would run as an account that can read the daemon's secrets; "
             "set container, use another account, or accept that with allow_unconfined = true"

@@ -42,7 +42,7 @@ class Fleet:
         make_machine: MakeMachine,
         working: Callable[[], Collection[str]],
         wake: Callable[[], None],
-        on_job_taken: Callable[[str, int], None],
+        on_job_taken: Callable[[str, str, int], None],
     ) -> None:
         self.machines: dict[Place, Machine] = {}
         self.backends: dict[str, Backend] = {}
@@ -109,7 +109,7 @@ class Fleet:
         if report.version and (record := self._records.store.allocations.get(allocation)):
             self.runner_versions[record.backend] = report.version
         if runner and runner.run_id and runner.job_id is None:
-            self._on_job_taken(report.repository, runner.run_id)
+            self._on_job_taken(runner.name, report.repository, runner.run_id)
 
     def _on_machine_change(self, place: Place) -> None:
         self._observers[place].wake()

@@ -1,6 +1,5 @@
 """Changing allocations, runners and troubles. Each change is logged and wakes a pass."""
 
-import hashlib
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -8,8 +7,8 @@ from typing import Any
 
 import structlog
 
-from runnerd.config.fields import Section
 from runnerd.config.settings import Config
+from runnerd.daemon.meter import Meter
 from runnerd.daemon.names import Names
 from runnerd.model import (
     Allocation,
@@ -37,10 +36,12 @@ class Records:
     ) -> None:
         self.store = store
         self.names = Names(installation)
+        self.meter = Meter(config)
+        self.served_at: dict[tuple[str, str], float] = {}  # by pool and repository
         self._config = config
         self._wake = wake
         self._settings = {  # by pool_key
-            pool_key(name, host): _digest(pool, config.backends[pool.backend])
+            pool_key(name, host): config.digests[name]
             for name, pool in config.pools.items()
             for host in config.places_of(pool)
         }
@@ -63,6 +64,7 @@ class Records:
             start_window=pool.start_window,
             idle_timeout=pool.idle_timeout,
             job_timeout=pool.job_timeout,
+            settings=self._config.digests[pool_name],
             host=request.host,
             gpus=len(request.leases) if pool.gpus == "all" else pool.gpus,
             leases=request.leases,
@@ -155,8 +157,7 @@ class Records:
             is_free = trouble.fault in (Fault.UNAVAILABLE, Fault.REFUSED)
             if is_free or trouble.settings != self._settings.get(key, ""):
                 self.store.clear_trouble(key)
-        for name, pool in self._config.pools.items():
-            settings = self._settings[pool_key(name, self._config.places_of(pool)[0])]
+        for name, settings in self._config.digests.items():
             if name in self.store.standings and self.store.standings[name].settings != settings:
                 self.store.put(Standing(name, settings))
 
@@ -170,14 +171,11 @@ class Records:
         if record == before:
             return
         self.store.put(record)
+        if isinstance(record, Allocation) and record.ended_at:
+            self.meter.add([record], record.ended_at)
         if before is None or record.state != before.state:
             kind = "allocation" if isinstance(record, Allocation) else "runner"
             said = any(trouble.reason == record.reason for trouble in self.store.troubles.values())
             detail = {"reason": record.reason} if record.ended_at and not said else {}
             log.info(f"{kind} {record.state}", name=record.name, **detail)
         self._wake()
-
-
-def _digest(*sections: Section) -> str:
-    text = "".join(section.model_dump_json() for section in sections)
-    return hashlib.sha256(text.encode()).hexdigest()[:16]

@@ -88,9 +88,10 @@ class Registrar:
             credential="",
             config_args=[],
             repositories=list(scope.patterns),
-            refused_events=pool.refused_events,
+            refused_events=list(pool.refused_events),
             allow_forks=pool.allow_forks,
             scope=scope.name,
+            reuse_timeout=pool.reuse_time,
         )
         url, labels = f"{self._config.github.url}/{scope.name}", ",".join(pool.labels)
         if pool.container and pool.starts_own_runner:

@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
 from typing import Any
 
@@ -22,18 +22,19 @@ from runnerd.model import (
     quarantined_nodes,
     scope_key,
 )
-from runnerd.planner import Snapshot
+from runnerd.planner import Plan, Snapshot
 
 _SHORT_WAIT = 61.0
 
 
 def describe(
     snapshot: Snapshot,
-    reasons: Mapping[int, str],
+    plan: Plan,
     other_problems: Iterable[str],
     ended: Iterable[Allocation | Runner],
     now: float,
 ) -> dict[str, Any]:
+    reasons = plan.reasons
     ours = [job for job in snapshot.jobs if job.id in reasons or job.runner in snapshot.runners]
     counts = Counter(allocation.pool for allocation in snapshot.allocations.values())
     return {
@@ -42,7 +43,7 @@ def describe(
         "pid": os.getpid(),
         "time": _time(now),
         "problems": _problems(snapshot, other_problems),
-        "pools": [_pool(snapshot, name, counts[name]) for name in snapshot.config.pools],
+        "pools": [_pool(snapshot, plan, name, counts[name]) for name in snapshot.config.pools],
         "hosts": list(_hosts(snapshot, now)),
         "jobs": [
             _job(job, reasons.get(job.id, ""))
@@ -76,13 +77,15 @@ def _problems(snapshot: Snapshot, other_problems: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(filter(None, problems)))
 
 
-def _pool(snapshot: Snapshot, name: str, allocations: int) -> dict[str, Any]:
+def _pool(snapshot: Snapshot, plan: Plan, name: str, allocations: int) -> dict[str, Any]:
     pool = snapshot.config.pools[name]
     places = snapshot.config.places_of(pool)
     down = [snapshot.unreachable.get((pool.backend, host), "") for host in places]
     troubles = [snapshot.troubles.get(pool_key(name, host)) for host in places]
     trouble = next(filter(None, troubles), None)
-    if trouble and all(one or other for one, other in zip(troubles, down, strict=True)):
+    if name in plan.closed:
+        state, reason = "paused", plan.closed[name]
+    elif trouble and all(one or other for one, other in zip(troubles, down, strict=True)):
         state = "paused" if trouble.retry_at - trouble.failed_at > _SHORT_WAIT else "retrying"
         reason = trouble.reason
     elif all(down):
@@ -98,6 +101,13 @@ def _pool(snapshot: Snapshot, name: str, allocations: int) -> dict[str, Any]:
         "labels": list(pool.labels),
         "allocations": allocations,
         "max_runners": pool.max_runners,
+        "min_idle": plan.warm.get(name, 0),
+        "budget": pool.budget
+        and {
+            "gpu_hours": pool.budget.gpu_hours,
+            "period": pool.budget.period,
+            "spent": round(plan.gpu_hours.get(name, 0), 3),
+        },
         "retry_at": _time(trouble.retry_at if trouble else None),
     }
 

@@ -53,7 +53,7 @@ def _orphan(
         return None
     pool = next((known for known in config.pools if known.lower() == pool), pool)
     backend, host = place
-    allocation = Allocation(name, pool, backend, records.now(), 0, 0, 0, host, submitted=True)
+    allocation = Allocation(name, pool, backend, records.now(), 0, 0, 0, host=host, submitted=True)
     if spec is None:
         return replace(allocation, finished=True, reason="it was left over")
     return replace(

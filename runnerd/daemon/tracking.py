@@ -22,8 +22,8 @@ from runnerd.model import (
     node_key,
     pool_key,
 )
+from runnerd.planner.backoff import HEALTHY_IDLE
 
-_HEALTHY_IDLE = 60.0
 _WAITING = (AllocationState.REQUESTED, AllocationState.PENDING)
 
 
@@ -42,9 +42,7 @@ def apply_report(records: Records, name: str, report: messages.Report) -> None:
         )
         for key in _hardware_keys(allocation, report.node):  # it has passed its probe
             records.clear_trouble(key, *Fault)
-    if report.runner == f"{name}.{allocation.runners + 1}" or (
-        report.runner and not allocation.runners
-    ):
+    if report.runner:
         _adopt_runner(records, name, report)
     runner = records.store.runners.get(report.runner)
     if runner and runner.allocation == name and not runner.exited:
@@ -61,11 +59,14 @@ def apply_report(records: Records, name: str, report: messages.Report) -> None:
 
 
 def _adopt_runner(records: Records, name: str, report: messages.Report) -> None:
-    """The record of it was lost."""
+    """If the record of it was lost."""
     if records.names.allocation_of(report.runner) != name:
         return
     allocation = records.store.allocations[name]
-    records.change_allocation(name, runners=int(report.runner.rpartition(".")[2]))
+    number = int(report.runner.rpartition(".")[2])
+    if number <= allocation.runners:
+        return
+    records.change_allocation(name, runners=number)
     if report.scope and report.runner not in records.store.runners:
         records.adopt(Runner(report.runner, name, allocation.pool, report.scope, records.now()))
     runner = records.store.runners.get(report.runner)
@@ -99,7 +100,7 @@ def _apply_to_runner(records: Records, runner: Runner, report: messages.Report) 
     if report.took_job or report.runner_state == messages.IDLE:
         records.change_allocation(runner.allocation, connected=True)
     if report.took_job:
-        note_busy(records, name)
+        note_busy(records, name, report.repository)
         records.change_runner(name, run_id=report.run_id or None)
     elif runner.state in (RunnerState.REGISTERING, RunnerState.STARTING):
         if report.runner_state == messages.IDLE:
@@ -109,15 +110,18 @@ def _apply_to_runner(records: Records, runner: Runner, report: messages.Report) 
     if report.runner_state != messages.ENDED:
         return
     records.note_exit(name, report.runner_reason)
+    if report.retired:
+        records.change_runner(name, registered=False)
     if report.state != messages.READY:
         return
-    if runner.state is RunnerState.DEREGISTERING:
-        vacate(records, runner.allocation)
-        return
+    if report.took_job:
+        records.change_allocation(runner.allocation, served_at=records.now())
     # GitHub drops idle runners after some minutes. One that goes at once was rejected.
     lasted = records.now() - (runner.connected_at or records.now())
-    failed = runner.busy_at is None and lasted < _HEALTHY_IDLE
-    _finish(records, runner.allocation, report.runner_reason, failed)
+    if report.took_job or runner.state is RunnerState.DEREGISTERING or lasted >= HEALTHY_IDLE:
+        vacate(records, runner.allocation)
+    else:
+        _finish(records, runner.allocation, report.runner_reason, failed=runner.busy_at is None)
 
 
 def _finish(records: Records, name: str, reason: str, failed: bool) -> None:
@@ -132,7 +136,7 @@ def vacate(records: Records, name: str) -> None:
         records.change_allocation(name, state=AllocationState.READY)
 
 
-def note_busy(records: Records, name: str) -> None:
+def note_busy(records: Records, name: str, repository: str = "") -> None:
     """Any sign of a job counts, from the agent or from GitHub."""
     runner = records.store.runners.get(name)
     if runner is None:
@@ -141,6 +145,9 @@ def note_busy(records: Records, name: str) -> None:
         records.change_runner(name, busy_at=records.now())
         if allocation := records.store.allocations.get(runner.allocation):
             records.note_launch(allocation, None)
+    if repository and not runner.repository:
+        records.change_runner(name, repository=repository)
+        records.served_at[runner.pool, repository] = records.now()
     if not runner.exited and runner.job_ended_at is None:
         records.change_runner(name, state=RunnerState.BUSY, reason="", stop_sent_at=None)
 
@@ -149,7 +156,7 @@ def apply_job(records: Records, job: Job) -> None:
     if job.state in (JobState.IN_PROGRESS, JobState.COMPLETED):
         records.store.clear_trouble(job_key(job.id))
     if runner := records.store.runners.get(job.runner):
-        note_busy(records, runner.name)
+        note_busy(records, runner.name, job.repository)
         ended_at = records.now() if job.state is JobState.COMPLETED else None
         records.change_runner(runner.name, job_id=job.id, job_ended_at=ended_at)
 

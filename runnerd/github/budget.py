@@ -1,11 +1,16 @@
 """One credential's share of GitHub's rate limits."""
 
 import time
+from collections import deque
 
 from runnerd.github.errors import Resting, Throttled
 from runnerd.github.transport import Reply
 
 _FIRST_WAIT, _LONGEST_WAIT = 60.0, 3600.0
+# GitHub allows 900 points a minute, and a write costs five.
+_WRITES_PER_MINUTE = 150
+_POLLING_RESERVE = 0.1  # of the quota, left for registering and removing runners
+_POLLING_CREDIT = 300.0  # polling may run so many seconds ahead of an even pace
 
 
 class Budget:
@@ -15,12 +20,31 @@ class Budget:
         self._reset_at = 0.0
         self._blocked_until = 0.0
         self._strikes = 0
+        self._writes: deque[float] = deque(maxlen=_WRITES_PER_MINUTE)
+        self._polled_until = 0.0  # at an even pace, polling would have spent as much by then
+
+    def book_write(self, now: float) -> float:
+        """How long the caller must wait. A burst waits not at all."""
+        is_full = len(self._writes) == _WRITES_PER_MINUTE
+        self._writes.append(max(now, self._writes[0] + 60) if is_full else now)
+        return self._writes[-1] - now
+
+    def note_paid_poll(self, now: float) -> None:
+        if now < self._reset_at:
+            spare = max(self._remaining - self._limit * _POLLING_RESERVE, 1)
+            paid_until = max(self._polled_until, now - _POLLING_CREDIT)
+            self._polled_until = paid_until + (self._reset_at - now) / spare
+
+    def poll_rest(self, now: float) -> float:
+        """How long to wait before the next poll, so that the quota lasts until its reset."""
+        self._polled_until = min(self._polled_until, self._reset_at)
+        return min(max(self._polled_until - now, 0), _POLLING_CREDIT)
 
     def check(self, now: float, urgent: bool) -> None:
-        """Polling leaves the last tenth of the quota for registering and removing runners."""
         if now < self._blocked_until:
             raise Throttled(f"GitHub's rate limit holds until {_clock(self._blocked_until)}")
-        if not urgent and now < self._reset_at and self._remaining <= self._limit / 10:
+        is_low = self._remaining <= self._limit * _POLLING_RESERVE
+        if not urgent and is_low and now < self._reset_at:
             raise Resting(f"polling rests until {_clock(self._reset_at)} to spare the API quota")
 
     def record(self, reply: Reply, now: float) -> None:

@@ -41,6 +41,8 @@ class Client:
     async def write(
         self, method: str, path: str, owner: str, parse: Callable[[Any], T], body: Any = None
     ) -> T:
+        if wait := self._credentials.budget(owner).book_write(time.monotonic()):
+            await asyncio.sleep(wait)
         return _parsed(await self._send(method, path, owner, True, body=body), path, parse)
 
     async def get(
@@ -62,6 +64,9 @@ class Client:
             items += page.value
             url = page.next
         raise GitHubError(f"{path} has more than {_MAX_PAGES} pages")
+
+    def poll_rest(self, owner: str) -> float:
+        return self._credentials.budget(owner).poll_rest(time.time())
 
     def close(self) -> None:
         self._transport.close()
@@ -90,6 +95,8 @@ class Client:
                     moved = reply.headers["location"]
                     reply = await self._transport.send(method, moved, token, **extra)
                 budget.record(reply, time.time())
+                if not urgent and reply.status != 304:
+                    budget.note_paid_poll(time.time())
                 if reply.status != 401 or not self._credentials.discard(owner, token):
                     break
         if reply.status < 300 or reply.status == 304:

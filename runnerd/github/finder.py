@@ -15,6 +15,7 @@ from runnerd.github.client import Client
 from runnerd.github.errors import GitHubError, Refused, Resting
 from runnerd.github.ledger import Ledger
 from runnerd.github.payloads import REPOSITORY, Delivery, Run, parse_job, parse_run
+from runnerd.github.rota import Rota
 from runnerd.model import Job, JobState, Queue
 
 log = structlog.get_logger()
@@ -23,6 +24,8 @@ T = TypeVar("T")
 # A run in any of these can hold a queued job.
 _UNFINISHED = ("queued", "in_progress", "waiting", "pending")
 _GONE = (404, 410)
+_WEBHOOK_TRUST = 3600.0  # after a delivery, the webhook is taken to work for so long
+_DELIVERY_LAG = 3.0
 
 
 class Finder:
@@ -33,6 +36,9 @@ class Finder:
         self._ledger = ledger
         self._doubts: asyncio.Queue[tuple[str, int]] = asyncio.Queue()
         self._need_jobs: dict[tuple[str, int], bool] = {}  # for each run in `_doubts`
+        self._reading: set[int] = set()  # runs whose origin is being read
+        self._rota = Rota(config.github.poll_interval)
+        self._delivered_at = 0.0
 
     def _watches(self, repository: str) -> bool:
         """The name goes into a URL, and an agent's comes from where a job can write."""
@@ -45,6 +51,8 @@ class Finder:
         job = delivery.job
         if not self._watches(job.repository):
             return
+        self._delivered_at = time.time()
+        self._rota.note_activity(job.repository, time.time())
         known = self._ledger.jobs.get(job.id)
         # Around an approval, events come in any order. Only GitHub's present state counts.
         unsure = job.state is JobState.WAITING or (
@@ -55,12 +63,24 @@ class Finder:
             self._ledger.note(job, time.time())
         elif known is None or job.state is JobState.WAITING:
             self._ledger.note(replace(job, state=JobState.WAITING), time.time())
-        wanted = any(job.labels <= pool.label_set for pool in self._config.pools.values())
         lacks_origin = job.state is JobState.QUEUED and not self._ledger.knows_origin(job.run_id)
-        if wanted and (unsure or lacks_origin):
-            self.look_at(job.repository, job.run_id, jobs=unsure)
+        pools = self._config.pools.values()
+        if (unsure or lacks_origin) and any(job.labels <= pool.label_set for pool in pools):
+            self._look_at(job.repository, job.run_id, jobs=unsure)
 
-    def look_at(self, repository: str, run_id: int, *, jobs: bool = True) -> None:
+    def identify_job(self, runner: str, repository: str, run_id: int) -> None:
+        """Find out which job of a run a runner took. A delivery may yet say so for free."""
+
+        def look() -> None:
+            if runner not in (job.runner for job in self._ledger.of_run(run_id)):
+                self._look_at(repository, run_id, jobs=True)
+
+        if time.time() < self._delivered_at + _WEBHOOK_TRUST:
+            asyncio.get_running_loop().call_later(_DELIVERY_LAG, look)
+        else:
+            look()
+
+    def _look_at(self, repository: str, run_id: int, *, jobs: bool) -> None:
         """Read a run now rather than at the next poll."""
         key = (repository, run_id)
         if not self._watches(repository):
@@ -85,6 +105,9 @@ class Finder:
         listed: set[str] = set()
         try:
             repositories = await self._repositories(scope)
+            if not self.queues[scope.name].problem:  # only a look at all can show that it is over
+                due = self._rota.due(repositories, began)
+                listed, repositories = {*repositories} - {*due}, due
             errors = await _errors_of(self._poll_repository(name, listed) for name in repositories)
         except GitHubError as error:
             errors = [error]
@@ -112,6 +135,7 @@ class Finder:
         return list(dict.fromkeys(names))
 
     async def _poll_repository(self, repository: str, listed: set[str]) -> None:
+        began = time.time()
         try:
             runs = await self._unfinished_runs(repository)
         except Refused as error:
@@ -127,6 +151,7 @@ class Finder:
         listed.add(repository)
         # A run that has left the lists may have finished, or only moved between pages.
         missing = {job.run_id for job in self._ledger.unfinished(repository)} - runs.keys()
+        self._rota.note_poll(repository, began, active=bool(runs or missing))
         reads = (self._read_run(repository, id_, runs.get(id_)) for id_ in [*runs, *missing])
         if errors := await _errors_of(reads):
             raise errors[0]
@@ -151,9 +176,15 @@ class Finder:
             await self._read_origin(repository, run_id)
 
     async def _read_origin(self, repository: str, run_id: int) -> None:
-        if not self._ledger.knows_origin(run_id) and self._unfinished(repository, run_id):
-            path = f"/repos/{repository}/actions/runs/{run_id}"
-            run = await self._client.get(path, repository, parse_run, urgent=True)
+        if run_id in self._reading or self._ledger.knows_origin(run_id):
+            return
+        if self._unfinished(repository, run_id):
+            self._reading.add(run_id)
+            try:
+                path = f"/repos/{repository}/actions/runs/{run_id}"
+                run = await self._client.get(path, repository, parse_run, urgent=True)
+            finally:
+                self._reading.remove(run_id)
             self._ledger.note_origin(run_id, run.origin)
 
     async def _read_jobs(self, repository: str, run_id: int) -> None:
@@ -178,7 +209,11 @@ class Finder:
                 self._drop([known])
 
     def _unfinished(self, repository: str, run_id: int) -> dict[int, Job]:
-        return {job.id: job for job in self._ledger.unfinished(repository) if job.run_id == run_id}
+        return {
+            job.id: job
+            for job in self._ledger.of_run(run_id)
+            if job.repository == repository and job.state is not JobState.COMPLETED
+        }
 
     def _drop(self, jobs: Iterable[Job]) -> None:
         for job in jobs:

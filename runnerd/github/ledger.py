@@ -22,6 +22,7 @@ class Ledger:
     def __init__(self, on_change: Callable[[Job], None]) -> None:
         self.jobs: dict[int, Job] = {}
         self._on_change = on_change
+        self._by_run: dict[int, dict[int, None]] = {}  # the ids of its jobs, in order
         self._origins: dict[int, Origin] = {}  # by run
         self._completed: OrderedDict[int, None] = OrderedDict()
 
@@ -30,7 +31,7 @@ class Ledger:
         known = self.jobs.get(job.id)
         if known is None and job.id in self._completed:
             return
-        if known and not _is_news(job, known, read_at):
+        if known and (job.run_id != known.run_id or not _is_news(job, known, read_at)):
             return
         job = replace(job, origin=self._origins.get(job.run_id), changed_at=now)
         if job.state is JobState.COMPLETED:
@@ -39,6 +40,7 @@ class Ledger:
                 self._completed.popitem(last=False)
         if known or job.state is not JobState.COMPLETED:
             self.jobs[job.id] = job
+            self._by_run.setdefault(job.run_id, {})[job.id] = None
         self._on_change(job)
 
     def knows_origin(self, run_id: int) -> bool:
@@ -47,14 +49,24 @@ class Ledger:
     def note_origin(self, run_id: int, origin: Origin) -> None:
         if self._origins.get(run_id) != origin:
             self._origins[run_id] = origin
-            for job in [job for job in self.jobs.values() if job.run_id == run_id]:
+            for job in self.of_run(run_id):
                 self.jobs[job.id] = replace(job, origin=origin)
                 self._on_change(self.jobs[job.id])
 
     def drop(self, job_id: int) -> None:
         """GitHub no longer shows it. Unlike a completion, that can be undone."""
-        if job := self.jobs.pop(job_id, None):
+        if job := self.jobs.get(job_id):
+            self._forget(job)
             self._on_change(job)
+
+    def _forget(self, job: Job) -> None:
+        del self.jobs[job.id]
+        del self._by_run[job.run_id][job.id]
+        if not self._by_run[job.run_id]:
+            del self._by_run[job.run_id]
+
+    def of_run(self, run_id: int) -> list[Job]:
+        return [self.jobs[job_id] for job_id in self._by_run.get(run_id, ())]
 
     def unfinished(self, repository: str) -> list[Job]:
         return [
@@ -66,8 +78,8 @@ class Ledger:
     def prune(self, now: float) -> None:
         for job in list(self.jobs.values()):
             if job.state is JobState.COMPLETED and now > job.changed_at + _KEEP_COMPLETED:
-                del self.jobs[job.id]
-        for run_id in self._origins.keys() - {job.run_id for job in self.jobs.values()}:
+                self._forget(job)
+        for run_id in self._origins.keys() - self._by_run.keys():
             del self._origins[run_id]
 
 

@@ -20,7 +20,7 @@ from runnerd.github.errors import GitHubError
 API_VERSION = "2022-11-28"  # the newest that older GHES has too
 _SOCKET_TIMEOUT = 15
 _DEADLINE = 60
-_THREADS = 12
+_THREADS = 48  # made as needed; GitHub allows 100 calls at once
 
 
 @dataclass(frozen=True)

@@ -157,7 +157,7 @@ class Machine:
         self._watched.add(spec.allocation)
         await self._on_mailbox("open", spec.allocation, spec=messages.encode(spec))
 
-    async def send_order(self, allocation: str, order: messages.Start | messages.Stop) -> None:
+    async def send_order(self, allocation: str, order: messages.Order) -> None:
         await self._on_mailbox("order", allocation, order=messages.encode(order))
 
     async def collect_reports(self) -> None:

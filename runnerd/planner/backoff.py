@@ -14,6 +14,7 @@ _WAITS = {
 # Until a pool has proven itself, so many of its launches may be under way or have just failed.
 PROBATION = 5
 PROBATION_PERIOD = 60.0
+HEALTHY_IDLE = 60.0  # a runner that stays connected for so long works, though it has had no job
 
 
 def delay(failures: int, fault: Fault = Fault.UNAVAILABLE) -> float:

@@ -5,6 +5,7 @@ job, and the agent refuses the second if it has seen one.
 """
 
 from runnerd.model import (
+    MAX_RUNNERS_IN_A_ROW,
     Allocation,
     AllocationState,
     Close,
@@ -40,6 +41,32 @@ def took_unknown_job(snapshot: Snapshot, runner: Runner) -> bool:
     return queue is not None and queue.polled_at < runner.busy_at + REST_LAG
 
 
+def is_reusable(snapshot: Snapshot, allocation: Allocation) -> bool:
+    """Not after a change of config: it has the old image, limits and variables."""
+    is_current = allocation.settings == snapshot.config.digests.get(allocation.pool)
+    return is_current and snapshot.config.pools[allocation.pool].reuse_time > 0
+
+
+def why_it_is_used_up(draft: Draft, allocation: Allocation) -> str:
+    """Why no further runner may start on it, if so."""
+    if allocation.pool not in draft.snapshot.config.pools:
+        return "its pool left the config"
+    if closed := draft.plan.closed.get(allocation.pool):
+        return closed
+    if allocation.ready_at is None:
+        return ""
+    if draft.has_come(allocation.ready_at + allocation.start_window):
+        return "too little of max_lifetime is left for a job"
+    if allocation.runners >= MAX_RUNNERS_IN_A_ROW:
+        return f"it has had {MAX_RUNNERS_IN_A_ROW} runners"
+    current = draft.snapshot.config.digests[allocation.pool]
+    if allocation.runners and allocation.settings not in ("", current):
+        return "its pool's config has changed"
+    if allocation.served_at is not None and not is_reusable(draft.snapshot, allocation):
+        return "it has had its job"
+    return ""
+
+
 def _end_runner(draft: Draft, runner: Runner) -> None:
     if runner.exited or runner.state is RunnerState.DEREGISTERING:
         if runner.registered:
@@ -64,6 +91,8 @@ def _end_runner(draft: Draft, runner: Runner) -> None:
             draft.end(runner, Deregister(runner.name, "no job came within idle_timeout"))
         elif runner.pool not in draft.snapshot.config.pools:
             draft.end(runner, Deregister(runner.name, "its pool left the config"))
+        elif closed := draft.plan.closed.get(runner.pool):
+            draft.end(runner, Deregister(runner.name, closed))
     latest_start = runner.busy_at or runner.created_at + allocation.idle_timeout
     if draft.has_come(latest_start + allocation.job_timeout + _OVERDUE):
         draft.end(allocation, Release(allocation.name, "its runner outlasted job_timeout"))
@@ -98,16 +127,14 @@ def _release(draft: Draft, allocation: Allocation) -> Release | None:
         return None
     if not allocation.submitted and name not in draft.snapshot.working:
         return Release(name, "its request was interrupted")
-    pool = draft.snapshot.config.pools.get(allocation.pool)
-    if pool is None:
-        return Release(name, "its pool left the config")
-    if allocation.ready_at is not None:
-        if draft.has_come(allocation.ready_at + allocation.start_window):
-            return Release(name, "too little of max_lifetime is left for a job")
-    elif (
-        allocation.running_at is not None
+    if reason := why_it_is_used_up(draft, allocation):
+        return Release(name, reason)
+    if (
+        allocation.ready_at is None
+        and allocation.running_at is not None
         and allocation.presence is Presence.PRESENT
-        and draft.has_come(allocation.running_at + pool.ready_timeout)
     ):
-        return Release(name, "its agent did not report within ready_timeout", failed=True)
+        ready_timeout = draft.snapshot.config.pools[allocation.pool].ready_timeout
+        if draft.has_come(allocation.running_at + ready_timeout):
+            return Release(name, "its agent did not report within ready_timeout", failed=True)
     return None

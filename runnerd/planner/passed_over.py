@@ -1,6 +1,6 @@
 """Jobs that GitHub shows as queued and gives to no runner. Each try would cost an allocation."""
 
-from runnerd.model import HoldBack, Job, Presence, RunnerState, job_key
+from runnerd.model import Fault, HoldBack, Job, Presence, RunnerState, job_key
 from runnerd.planner.routing import Route
 from runnerd.planner.snapshot import Draft
 
@@ -15,22 +15,28 @@ class PassedOver:
     def __init__(self, draft: Draft) -> None:
         self._draft = draft
         self._idle: dict[Route, tuple[float, float]] = {}  # since when, and how long is too long
-        for runner in draft.snapshot.runners.values():
-            allocation = draft.snapshot.allocations.get(runner.allocation)
+        snapshot = draft.snapshot
+        self._held = {n: t for n, t in snapshot.troubles.items() if t.fault is Fault.PASSED_OVER}
+        for runner in snapshot.runners.values():
+            if runner.state is not RunnerState.IDLE or runner.exited:
+                continue
+            allocation = snapshot.allocations.get(runner.allocation)
+            queue = snapshot.queues.get(runner.scope)
             in_sight = allocation is not None and allocation.presence is Presence.PRESENT
-            if allocation and in_sight and runner.state is RunnerState.IDLE and not runner.exited:
+            if (
+                allocation and in_sight and queue and not queue.unreadable
+            ):  # or an outage explains it
                 idle = (runner.connected_at or 0, min(allocation.idle_timeout, _PATIENCE))
                 route = Route(runner.pool, runner.scope)
                 self._idle[route] = min(idle, self._idle.get(route, idle))
 
     def reason(self, job: Job, routes: tuple[Route, ...]) -> str:
         """Why the job is no demand, if so."""
-        trouble = self._draft.snapshot.troubles.get(job_key(job.id))
+        trouble = self._held.get(job_key(job.id)) if self._held else None
         if trouble and not self._draft.has_come(trouble.retry_at):
             return trouble.reason
         for route in routes:
-            queue = self._draft.snapshot.queues.get(route.scope)
-            if route in self._idle and queue and not queue.unreadable:  # an outage explains it
+            if route in self._idle:
                 since, patience = self._idle[route]
                 since = max(since, job.changed_at, trouble.retry_at if trouble else 0)
                 if self._draft.has_come(since + patience):

@@ -1,6 +1,5 @@
 """Which pools may serve a job, and in what order."""
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from runnerd.config.pools import Pool
@@ -15,8 +14,7 @@ class Route(NamedTuple):
     scope: str
 
 
-@dataclass(frozen=True)
-class Routing:
+class Routing(NamedTuple):
     routes: tuple[Route, ...] = ()
     reason: str = ""  # why there is none
 
@@ -28,6 +26,8 @@ class Router:
         self._config = config
         self._pools = sorted(config.pools.items(), key=lambda item: item[1].has_accelerators)
         self._known: dict[tuple[str, frozenset[str], Origin | None], Routing] = {}
+        self._fitting: dict[frozenset[str], list[tuple[str, Pool]]] = {}
+        self._covering: dict[str, list[str]] = {}
 
     def route(self, job: Job) -> Routing:
         key = (job.repository, job.labels, job.origin)
@@ -38,16 +38,19 @@ class Router:
     def _route(self, repository: str, labels: frozenset[str], origin: Origin | None) -> Routing:
         if not labels:
             return Routing(reason="it names no labels")
+        if labels not in self._fitting:
+            self._fitting[labels] = [item for item in self._pools if labels <= item[1].label_set]
+        if repository not in self._covering:
+            scopes = self._config.github.scopes
+            self._covering[repository] = [s.name for s in scopes if s.covers(repository)]
         routes, objections = [], []
-        for name, pool in self._pools:
-            if not labels <= pool.label_set:
-                continue
-            scopes = [s.name for s in self._config.scopes_of(pool) if s.covers(repository)]
-            objection = _objection(pool, labels, origin) if scopes else f"serves no {repository}"
+        for name, pool in self._fitting[labels]:
+            names = [s for s in self._covering[repository] if not pool.scopes or s in pool.scopes]
+            objection = _objection(pool, labels, origin) if names else f"serves no {repository}"
             if objection:
                 objections.append(f"pool {name} {objection}")
             else:
-                routes += [Route(name, scope) for scope in scopes]
+                routes += [Route(name, scope) for scope in names]
         if routes:
             return Routing(tuple(routes))
         return Routing(reason="; ".join(objections) or self._nearest_miss(labels))

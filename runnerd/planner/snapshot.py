@@ -30,12 +30,18 @@ class Snapshot:
     unreachable: Mapping[Place, str]  # why
     inventories: Mapping[Place, Inventory]
     working: Collection[str]  # allocations and runners with an action under way
+    spent: Mapping[str, float] = field(default_factory=dict)  # GPU-seconds of ended allocations
+    served_at: Mapping[tuple[str, str], float] = field(default_factory=dict)  # by pool, repository
 
 
 @dataclass
 class Plan:
     actions: list[Action] = field(default_factory=list)
     reasons: dict[int, str] = field(default_factory=dict)  # why each waiting job waits
+    # By pool:
+    closed: dict[str, str] = field(default_factory=dict)  # why it may hold no hardware
+    warm: dict[str, int] = field(default_factory=dict)  # how many idle runners it wants now
+    gpu_hours: dict[str, float] = field(default_factory=dict)  # spent of its budget
     wake_at: float | None = None  # when the same snapshot would give another plan
 
 

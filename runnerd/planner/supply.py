@@ -1,13 +1,15 @@
 """What could serve a job without a new allocation."""
 
 from collections import defaultdict, deque
+from operator import attrgetter
 
 from runnerd.model import Allocation, AllocationState, Runner, RunnerState
-from runnerd.planner.endings import took_unknown_job
+from runnerd.planner.endings import is_reusable, took_unknown_job, why_it_is_used_up
 from runnerd.planner.routing import Route
 from runnerd.planner.snapshot import Draft
 
 _STOP_PATIENCE = 120.0  # after that, its agent is taken to be stuck
+_CLEAN_UP_PATIENCE = 30.0
 
 
 class Supply:
@@ -16,7 +18,7 @@ class Supply:
     def __init__(self, draft: Draft) -> None:
         snapshot = draft.snapshot
         # Runners serve only their own scope. Allocations serve any of their pool's.
-        self.just_busy: dict[tuple[Route, int | None], list[Runner]] = defaultdict(list)
+        self.just_busy: dict[Route, dict[int | None, list[Runner]]] = defaultdict(dict)  # by run
         self.runners: dict[Route, deque[Runner]] = defaultdict(deque)
         self.ready: dict[str, deque[Allocation]] = defaultdict(deque)
         self.emptying: dict[str, deque[Allocation]] = defaultdict(deque)
@@ -29,28 +31,36 @@ class Supply:
             if allocation.host and allocation.place in snapshot.unreachable
         }
         lost = draft.ending | cut_off
-        emptying = set()
+        emptying, finishing = set(), set()
         for runner in snapshot.runners.values():
-            route = Route(runner.pool, runner.scope)
             if took_unknown_job(snapshot, runner):
-                self.just_busy[route, runner.run_id].append(runner)
-            elif runner.busy_at is None and not runner.exited:
+                by_run = self.just_busy[Route(runner.pool, runner.scope)]
+                by_run.setdefault(runner.run_id, []).append(runner)
+            elif runner.exited:
+                continue
+            elif runner.job_ended_at is not None:
+                if not draft.has_come(runner.job_ended_at + _CLEAN_UP_PATIENCE):
+                    finishing.add(runner.allocation)
+            elif runner.busy_at is None:
                 if runner.name in draft.ending:
                     asked_at = runner.stop_sent_at
                     if asked_at is None or not draft.has_come(asked_at + _STOP_PATIENCE):
                         emptying.add(runner.allocation)
                 elif runner.allocation not in lost and runner.state is not RunnerState.BUSY:
-                    self.runners[route].append(runner)
+                    self.runners[Route(runner.pool, runner.scope)].append(runner)
 
         # Oldest first: it has the best place in Slurm's queue.
-        for allocation in sorted(snapshot.allocations.values(), key=lambda a: a.created_at):
+        for allocation in sorted(snapshot.allocations.values(), key=attrgetter("created_at")):
             if allocation.name in lost:
                 continue
             if allocation.state is AllocationState.READY:
                 self.ready[allocation.pool].append(allocation)
             elif allocation.state is not AllocationState.OCCUPIED:
                 self.pending[allocation.pool].append(allocation)
-            elif allocation.name in emptying:
+            elif (
+                allocation.name in emptying
+                or (allocation.name in finishing and is_reusable(snapshot, allocation))
+            ) and not why_it_is_used_up(draft, allocation):
                 self.emptying[allocation.pool].append(allocation)
 
     def take_idle_runner(self, pool: str) -> Runner | None:

@@ -89,6 +89,9 @@ class Database:
     def last_ended(self, kind: type[R], count: int) -> list[R]:
         return self._select(kind, f"WHERE ended_at NOT NULL ORDER BY ended_at DESC LIMIT {count}")
 
+    def ended_since(self, kind: type[R], moment: float) -> list[R]:
+        return self._select(kind, f"WHERE ended_at >= {moment:f}")
+
     def _select(self, kind: type[R], clause: str) -> list[R]:
         query = f"SELECT name, CAST(record AS BLOB) FROM {_TABLES[kind]} {clause}"
         records = []

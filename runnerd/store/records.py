@@ -13,6 +13,7 @@ from runnerd.model import Allocation, Runner, Standing, Trouble
 from runnerd.store.database import Database, Record
 
 T = TypeVar("T")
+R = TypeVar("R", bound=Record)
 
 _RECENT = 20
 _TIMEOUT = 60
@@ -87,6 +88,9 @@ class Store:
             for key, record in batch.items():
                 if self._unsaved[key] is record:
                     del self._unsaved[key]
+
+    async def ended_since(self, kind: type[R], moment: float) -> list[R]:
+        return await self._call(lambda: self._database.ended_since(kind, moment))
 
     async def forget(self, ended_before: float) -> None:
         await self._call(lambda: self._database.forget(ended_before))

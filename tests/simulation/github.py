@@ -114,6 +114,9 @@ class GitHub:
 
     get_all = get
 
+    def poll_rest(self, owner):
+        return 0
+
     async def write(self, method, path, owner, parse, body=None):
         if self.world.now < self.down_until:
             raise GitHubError("outage")

@@ -7,6 +7,8 @@ from runnerd.agent.runner import IDLE_GRACE
 from runnerd.link.channel import LinkError
 from runnerd.link.machine import Facts, Result
 
+_NO_JOB = {"took_job": False, "retired": False, "repository": "", "run_id": 0}
+
 
 class Agent:
     """It checks no GPU and takes no lock, so that the daemon alone has to get those right."""
@@ -16,7 +18,8 @@ class Agent:
         self.report = None
         self.orders, self.stopped = [], set()
         self.alive = False
-        self.job = self.registration = self.timer = None
+        self.job = self.registration = self.timer = self.order = None
+        self.has_run_a_job = False
 
     def start(self):
         self.alive = True
@@ -46,13 +49,19 @@ class Agent:
         elif isinstance(order, messages.Stop):
             self.stopped.add(order.runner)
             if self.report.state == messages.READY:
-                self._tell(runner=order.runner, runner_state=messages.ENDED)
+                if order.runner != self.report.runner:
+                    self._tell(runner=order.runner, runner_state=messages.ENDED, **_NO_JOB)
             elif order.runner == self.report.runner and order.job_over:
                 self.end_by_daemon()
             elif order.runner == self.report.runner and not self.job:
                 self._set_timer(2, self._stop)
+        elif isinstance(order, messages.Leave):
+            if self.report.state == messages.READY:
+                self.exit(order.reason)
         elif self.report.state == messages.READY and order.runner not in self.stopped:
-            starting = {"runner": order.runner, "runner_state": messages.STARTING}
+            self.world.require(not (self.has_run_a_job and order.allow_forks), "trust", order)
+            self.order = order
+            starting = {"runner": order.runner, "runner_state": messages.STARTING, **_NO_JOB}
             self._tell(state=messages.OCCUPIED, scope=order.scope, **starting)
             self._set_timer(3, self._connect, int(order.credential))
 
@@ -75,7 +84,14 @@ class Agent:
 
     def _finish(self):
         self.world.github.complete(self.job)
-        self.exit("its job succeeded")
+        self._disconnect()
+        self.has_run_a_job = True
+        self.report = self.report._replace(retired=True)
+        job, self.job = self.job, None
+        if self.order.reuse_timeout and job.trusted:
+            self._become_ready(runner_state=messages.ENDED)
+        else:
+            self.exit("its job succeeded")
 
     def _stop(self):
         self._require_no_job()
@@ -246,7 +262,7 @@ class Machine:
             if name in self.site.mailboxes:
                 self.world.after(0.2, self.site.mailboxes[name].obey, order)
 
-        await self._call(f"order {type(order).__name__} {order.runner}", put, 0.05)
+        await self._call(f"order {type(order).__name__} {order[0]}", put, 0.05)
 
     async def collect_reports(self):
         await self._call("collect", lambda: None)

@@ -19,7 +19,7 @@ import structlog
 
 from runnerd.config.load import build
 from runnerd.daemon.core import Core
-from runnerd.store.records import Store
+from runnerd.store.records import Store, StoreError
 from tests.simulation.github import GitHub
 from tests.simulation.loop import VirtualLoop
 from tests.simulation.machines import Machine, Site
@@ -36,7 +36,8 @@ class Violation(AssertionError):
 
 
 @functools.cache
-def config():
+def config(tuned=False):
+    """A tuned one has reuse, warm runners, spill, limits and a budget."""
     hosts = [{"ssh": name, "slots": SLOTS} for name in ("one", "two")]
     backends = {"hpc": {"type": "slurm", "ssh": "login"}, "lab": {"type": "hosts", "hosts": hosts}}
     pools = {
@@ -45,6 +46,15 @@ def config():
         "whole": {"backend": "lab", "labels": ["whole"], "gpus": "all", "max_runners": 1},
         "cpu": {"backend": "lab", "labels": ["linux"], "max_runners": 1},
     }
+    if tuned:
+        reuse = {"reuse_timeout": "45s", "max_lifetime": "30m"}
+        window = {"cron": "2 8 15 1 *", "timezone": "UTC", "duration": "10m", "min_idle": 1}
+        pools["hpc"] |= reuse | {"spill_after": "60s"}
+        pools["gpu"] |= reuse | {"budget": {"gpu_hours": 0.2, "period": "20m"}}
+        pools["cpu"] |= reuse | {"allow_forks": True}
+        pools["warm"] = {"backend": "lab", "labels": ["linux", "hpc"], "gpus": 1, "max_runners": 2}
+        pools["warm"] |= {"scopes": SCOPES[:1], "schedule": [window]}
+        backends["lab"] |= {"max_runners": 4, "max_gpus": 3}
     for host in hosts:
         host["gpus"] = [0, 1, 2] if host["ssh"] == "one" else [1, 2]  # a person has each GPU 0
     values = {
@@ -60,6 +70,7 @@ def config():
 class World:
     def __init__(self, seed, loop, directory):
         self.random = random.Random(seed)
+        self.config = config(tuned=seed % 2 == 1)
         self.next_id = itertools.count(1).__next__
         self.trace = []
         self.violation = None
@@ -139,9 +150,13 @@ class World:
         def machine(target, backend, state_dir, on_report, on_change):
             return Machine(self.sites[target], backend, on_report, on_change)
 
-        core = Core(config(), "sim", store, self.github, lambda: asyncio.sleep(0), machine)
+        core = Core(self.config, "sim", store, self.github, lambda: asyncio.sleep(0), machine)
         self._core = core
-        await core.begin()
+        try:
+            await core.begin()
+        except StoreError:  # it exits, and systemd starts it again
+            self._crash()
+            return
 
         async def repeat(chore, seconds):
             while True:
@@ -245,8 +260,13 @@ class World:
                     len(specs) == 1 or not any(s.whole_host for s in specs), "gpu", "whole"
                 )
                 self.require(site.gpus[0] not in leases, "foreign", site.gpus[0])
+        lab = self.config.backends["lab"]
+        held = [a.spec for name in lab.targets for a in self.sites[name].held()]
+        held = [spec for spec in held if spec.allocation not in self.forgotten]
+        self.require(len(held) <= (lab.max_runners or 99), "limit", "lab")
+        self.require(sum(spec.gpus for spec in held) <= (lab.max_gpus or 99), "limit", "GPUs")
         for name, count in pools.items():
-            self.require(count <= config().pools[name].max_runners, "limit", name)
+            self.require(count <= self.config.pools[name].max_runners, "limit", name)
 
     def _leftovers(self):
         jobs = [j for j in self.github.jobs.values() if j.trusted and not (j.ran or j.cancelled)]

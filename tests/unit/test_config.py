@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from runnerd.config import backends, containers, github, locate, pools, settings
+from runnerd.config import fields, locate, settings
 from runnerd.config.durations import parse_duration
 from runnerd.config.load import load
 from runnerd.config.locate import ConfigError
@@ -180,12 +180,16 @@ def test_example_config_loads_with_its_options_on_or_off(read, monkeypatch, tmp_
     assert read(re.sub(r"(?m)^#(?=[a-z\[])", "", text)).webhook
 
 
+def sections(base):
+    return [found for kind in base.__subclasses__() for found in (kind, *sections(kind))]
+
+
 def test_reference_has_every_key():
     text = (ROOT / "docs/configuration.md").read_text()
-    sections = [settings.Config, github.GitHub, github.Scope, github.Webhook, backends.Host]
-    sections += [backends.SlurmBackend, backends.HostsBackend]
-    sections += [pools.Pool, pools.SlurmOptions, pools.Hooks]
-    sections += [containers.Container, containers.JobContainers, containers.Variables]
-    keys = {key for section in sections for key in section.model_fields}
+    keys = {
+        key
+        for section in [settings.Config, *sections(fields.Section)]
+        for key in section.model_fields
+    }
     documented = set(re.findall(r"(?m)^\| `(\w+)`", text)) | set(re.findall(r"## `\[(\w+)", text))
     assert keys == documented

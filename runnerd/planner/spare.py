@@ -1,0 +1,86 @@
+"""What becomes of the supply that no job has claimed."""
+
+from functools import cached_property
+from itertools import chain
+
+from runnerd.model import Allocation, AllocationState, Deregister, Job, Release
+from runnerd.planner.capacity import Obstacle
+from runnerd.planner.routing import Route, Router
+from runnerd.planner.snapshot import Draft
+from runnerd.planner.supply import Supply
+
+# A push that cancels a job queues its successor a moment later. That one gets the old place in
+# Slurm's queue.
+WITHDRAW_DELAY = 3.0
+
+
+class Spare:
+    def __init__(self, draft: Draft, supply: Supply, router: Router) -> None:
+        self._draft = draft
+        self._snapshot = draft.snapshot
+        self._supply = supply
+        self._router = router
+        self._dormant: list[tuple[Route, ...]] = []
+
+    def keep_place(self, routes: tuple[Route, ...]) -> None:
+        """For a job that may soon be demand again. A place in the queue may have taken hours."""
+        if routes:
+            self._dormant.append(routes)
+
+    def note_cancelled(self, job: Job) -> None:
+        if not self._draft.has_come(job.changed_at + WITHDRAW_DELAY):
+            self.keep_place(self._router.route(job).routes)
+
+    @cached_property
+    def _leaving(self) -> list[Allocation]:
+        ending = self._draft.ending
+        return [a for a in self._snapshot.allocations.values() if a.name in ending]
+
+    def make_room(self, route: Route, obstacle: Obstacle) -> bool:
+        """Have something idle give up its place, unless one is being freed anyway."""
+        is_in_the_way, supply = obstacle.is_in_the_way, self._supply
+        if is_in_the_way is None:
+            return False
+        reason = f"it gave way to a job of pool {route.pool}"
+        if leaving := next(filter(is_in_the_way, self._leaving), None):
+            self._leaving.remove(leaving)
+            return True
+        for line in (*supply.pending.values(), *supply.ready.values(), *supply.emptying.values()):
+            for allocation in filter(is_in_the_way, line):
+                if allocation.state is not AllocationState.OCCUPIED:
+                    self._release(allocation, reason)
+                line.remove(allocation)
+                return True
+        for runners in supply.runners.values():
+            for runner in supply.idle_among(runners):
+                if is_in_the_way(self._snapshot.allocations[runner.allocation]):
+                    runners.remove(runner)
+                    self._draft.act(runner, Deregister(runner.name, reason))
+                    return True
+        return False
+
+    def release(self) -> None:
+        supply = self._supply
+        for routes in self._dormant:
+            if line := next(filter(None, (supply.pending[r.pool] for r in routes)), None):
+                line.popleft()
+        for allocation in chain(*supply.ready.values(), *supply.pending.values()):
+            patience = self._snapshot.config.pools[allocation.pool].reuse_time
+            if allocation.served_at is None:
+                self._release(allocation, "no job needs it")
+            elif self._draft.has_come(allocation.served_at + patience):
+                self._release(allocation, "no further job came within reuse_timeout")
+
+    def _release(self, allocation: Allocation, reason: str) -> None:
+        if not self._demand_is_known(allocation.pool):
+            return
+        if allocation.submitted:
+            self._draft.act(allocation, Release(allocation.name, reason))
+        else:  # its image is still being pulled, which need not be waited for
+            self._draft.plan.actions.append(Release(allocation.name, reason))
+
+    def _demand_is_known(self, pool: str) -> bool:
+        """After a restart, an empty list of jobs must not cost hours in Slurm's queue."""
+        config = self._snapshot.config
+        queues = [self._snapshot.queues.get(s.name) for s in config.scopes_of(config.pools[pool])]
+        return all(queue and queue.polled_at for queue in queues)
