@@ -53,6 +53,7 @@ class StandIn:
         self.broker = Broker(self.world, url)
         self.rest = Rest(self.world, self.shapes, self.broker)
         self.faults: list[Fault] = []
+        self.latency = 0.0  # seconds that each REST call takes
         self.calls: list[Call] = []  # to the REST API
         self.webhook: tuple[str, str] | None = None  # its URL and secret
         self._deliveries: asyncio.Queue[bytes] = asyncio.Queue()
@@ -90,6 +91,8 @@ class StandIn:
         if path == request.path:
             return await handler(request)
         body = await request.text()
+        if self.latency:
+            await asyncio.sleep(self.latency)
         call = f"{request.method} {path}"
         fault = next((f for f in self.faults if f.times > 0 and re.search(f.pattern, call)), None)
         if fault and fault.skip:
