@@ -4,7 +4,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 RUNNER := $(wildcard $(TESTBED)/runner/lib/actions-runner)
 
-.PHONY: demo test lint check-install testbed
+.PHONY: demo test bench lint check-install testbed
 
 # With the testbed installed, the demo uses GitHub's real runner.
 demo: $(VENV)/installed
@@ -12,6 +12,11 @@ demo: $(VENV)/installed
 
 test: $(VENV)/installed
 	TESTBED=$(TESTBED) TEST_USER=$(TEST_USER) tests/testbed/isolate.sh $(BIN)/pytest --numprocesses 3 $(ARGS)
+
+# Compiled first, as an installed runnerd is.
+bench: $(VENV)/installed
+	$(BIN)/python -m compileall -q runnerd
+	TESTBED=$(TESTBED) TEST_USER=$(TEST_USER) tests/testbed/isolate.sh $(BIN)/python -m benchmarks $(ARGS)
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check

@@ -1,0 +1,1 @@
+"""What `make bench` measures. Each topic's module opens with its method."""

@@ -1,0 +1,99 @@
+"""100 jobs of one run at once, on this machine, with 200 ms for each API call.
+
+The clock runs from when the jobs are queued, and their webhooks begin, until the last runner's
+first line. The runner is a bash script that tells the time and prints what the real one prints
+on taking a job; the stand-in then gives it one. All jobs last until all have started.
+Registrations are counted once the jobs have finished and nothing is left.
+
+A new pool launches only five runners until one has taken a job, so one warm-up job runs first.
+The line for a new pool has no such job, and only one sample.
+
+Floor: 100 times `python3 -c pass` with the agent's interpreter, one at a time on each core.
+The figures are medians of 3 samples, taken in turn, each with a new daemon.
+"""
+
+import asyncio
+import os
+import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
+from statistics import median
+
+from benchmarks import rig
+from benchmarks.table import Row
+from tests.harness import LOCAL_POOL, REPOSITORY
+
+JOBS = 100
+LATENCY = 0.2
+SAMPLES = 3
+
+_RUNNER = """{stamp}
+say() {{ echo "2000-01-01 00:00:00Z: $1"; }}
+say "Listening for Jobs"
+say "Running job: job"
+read -r <{finish}
+say "Job job completed with result: Succeeded"
+"""
+
+
+async def measure():
+    floors, samples = [], []
+    for _ in range(SAMPLES):
+        floors.append(await asyncio.to_thread(_bare_starts))
+        samples.append(await _sample(warm=True))
+    cold, cold_count = await _sample(warm=False)
+    times, counts = zip(*samples, strict=True)
+    figure, floor, most = median(times), median(floors), max(*counts, cold_count)
+    return [
+        Row(f"{JOBS} jobs at once: all started", "s", figure, floor, "<= 4 x", figure <= 4 * floor),
+        Row("  in a new pool", "s", cold, floor),
+        Row("  registrations, at most", "", most, JOBS, "no spare", most == JOBS),
+    ]
+
+
+def _bare_starts():
+    argv = [rig.agent_python(), "-c", "pass"]
+    began = time.monotonic()
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as cores:
+        list(cores.map(lambda _: subprocess.run(argv, env={}, check=True), range(JOBS)))
+    return time.monotonic() - began
+
+
+async def _sample(warm):
+    async with rig.harness() as runnerd, rig.Stamps(runnerd.directory) as stamps:
+        install, finish = runnerd.directory / "stub", runnerd.directory / "finish"
+        os.mkfifo(finish)
+        body = _RUNNER.format(stamp=stamps.command("${PWD%/root}"), finish=finish)
+        rig.script(install / "bin/Runner.Listener", body)
+        # With room for more than it needs, a spare runner would show.
+        pools = {"box": LOCAL_POOL | {"max_runners": 2 * JOBS}}
+        await runnerd.start(webhook=True, backends=rig.local_backend(install), pools=pools)
+        runnerd.github.latency = LATENCY
+        with os.fdopen(os.open(finish, os.O_RDWR), "wb", 0) as pipe:
+            if warm:
+                await _burst(runnerd, stamps, pipe, 1)
+            return await _burst(runnerd, stamps, pipe, JOBS)
+
+
+async def _burst(runnerd, stamps, finish, count):
+    """The seconds until all had started, and how many runners were registered."""
+    world = runnerd.world
+    run, before = world.start_run(REPOSITORY), len(world.registered)
+    began = time.time()
+    jobs = [world.queue(run, "job", ["box"]) for _ in range(count)]
+    last = max([await _take_job(world, stamps) for _ in jobs])
+    await runnerd.until(lambda: runnerd.states("runners").count("busy") >= count)
+    for job in jobs:
+        world.complete(job, "success")
+    finish.write(b"\n" * (len(world.registered) - before))
+    await runnerd.finish(*jobs)
+    return last - began, len(world.registered) - before
+
+
+async def _take_job(world, stamps):
+    started, directory = await stamps.next()
+    name = directory.rpartition("/")[2]
+    runner = next(runner for runner in world.runners.values() if runner.name == name)
+    runner.online = True
+    world.assign(runner)
+    return started
