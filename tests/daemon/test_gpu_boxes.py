@@ -173,3 +173,23 @@ async def test_failed_jobs_workspace_is_kept_for_a_time(runnerd, tool):
     assert (kept / "evidence").exists()
     await runnerd.until(lambda: f"its workspace is kept in {kept}" in str(runnerd.status("ended")))
     await runnerd.until(lambda: not kept.exists())
+
+
+async def test_gpu_that_a_job_has_harmed_is_not_reused(runnerd, tool, gate):
+    await start(runnerd, tool, reuse_timeout="1h", max_runners=1)
+    first = runnerd.queue(gate.step)
+    await runnerd.until(gate.reached)
+    second = runnerd.queue(SHOW)
+    tool.show(errors={0: 1})
+    gate.open()
+    await runnerd.until(lambda: second.conclusion)
+    assert (first.conclusion, second.conclusion) == ("success", "success")
+    assert tool.ids[1] in second.log
+
+
+async def test_reused_gpu_stays_leased_from_job_to_job(runnerd, tool):
+    await start(runnerd, tool, reuse_timeout="1s", max_runners=1)
+    jobs = runnerd.queue(SHOW), runnerd.queue(SHOW)
+    await runnerd.finish(*jobs)
+    assert [job.runner.name[-2:] for job in jobs] == [".1", ".2"]
+    assert all(tool.ids[0] in job.log for job in jobs)
