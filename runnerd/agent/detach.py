@@ -7,13 +7,15 @@ import pwd
 import signal
 import subprocess
 import time
-from typing import List
+from typing import Callable, List, Tuple
 
 from . import cleanup, commands, processes
 from .mailbox import LOG, Mailbox
+from .nursery import Nursery
 
 _SCOPE = ["systemd-run", "--user", "--scope", "--quiet", "--collect"]
 _GRACE = 40
+_nursery = Nursery()
 
 
 @functools.lru_cache(maxsize=None)
@@ -32,7 +34,30 @@ def user_name() -> str:
         return str(os.getuid())
 
 
-def start(mailbox: Mailbox, script: str) -> "subprocess.Popen[bytes]":
+def start(mailbox: Mailbox, script: str, program: str) -> Tuple[int, Callable[[], object]]:
+    """The agent's process id, and a function that returns when it has exited.
+
+    `program` is given if the script would do no more than run that.
+    """
+    started = _fork(mailbox, program) if program and not _launcher() else _run(mailbox, script)
+    mailbox.record_process(started[0])
+    return started
+
+
+def _fork(mailbox: Mailbox, program: str) -> Tuple[int, Callable[[], object]]:
+    pid, lifeline = _nursery.start(program, mailbox.path)
+
+    def wait() -> None:
+        with lifeline:
+            lifeline.read()
+        deadline = time.monotonic() + 1  # its files are closed a moment before it is gone
+        while processes.identify(pid) and time.monotonic() < deadline:
+            time.sleep(0.002)
+
+    return pid, wait
+
+
+def _run(mailbox: Mailbox, script: str) -> Tuple[int, Callable[[], object]]:
     path = os.path.join(mailbox.path, "start.sh")
     with open(path, "w", encoding="utf-8") as file:
         file.write(script)
@@ -45,8 +70,7 @@ def start(mailbox: Mailbox, script: str) -> "subprocess.Popen[bytes]":
             cwd="/",
             start_new_session=True,
         )
-    mailbox.record_process(child.pid)
-    return child
+    return child.pid, child.wait
 
 
 def living(mailbox: Mailbox) -> List[int]:

@@ -10,6 +10,7 @@ import os
 import select
 import sys
 import threading
+import time
 from typing import Any, Callable, Dict, List, Optional
 
 from . import cache, cleanup, commands, detach, files, gpus, messages, processes, pruning
@@ -48,12 +49,17 @@ class Relay:
             self.send(id=request["id"], result=result)
 
     def watch_forever(self) -> None:
+        polled_at = 0.0
         while True:
             self._any_watched.wait()
             interval = max(_POLL_INTERVAL, len(self._watched) / _LISTINGS_PER_SECOND)
-            select.select([self._doorbell], [], [], interval)
-            self._doorbell.clear()
-            self._look()
+            select.select([self._doorbell], [], [], max(polled_at + interval - time.monotonic(), 0))
+            rung = self._doorbell.clear()
+            if time.monotonic() < polled_at + interval:
+                self._look([os.path.basename(path) for path in rung])
+            else:
+                polled_at = time.monotonic()
+                self._look()
 
     def _mailbox(self, allocation: str) -> Mailbox:
         return Mailbox(os.path.join(self._work_dir, allocation))
@@ -124,13 +130,13 @@ class Relay:
             self._watched.setdefault(allocation, "")
         self._any_watched.set()
 
-    def _look(self) -> None:
+    def _look(self, only: Optional[List[str]] = None) -> None:
         """Pass on every new report."""
         with self._looking:
             self._any_watched.clear()
-            for allocation, last in list(self._watched.items()):
-                with contextlib.suppress(OSError):  # not there yet, or no longer
-                    found = self._mailbox(allocation).newest_report(last)
+            for allocation in list(self._watched) if only is None else only:
+                with contextlib.suppress(OSError, KeyError):  # not there yet, or no longer
+                    found = self._mailbox(allocation).newest_report(self._watched[allocation])
                     if found:
                         self._watched[allocation] = found[0]
                         self.send(event="report", allocation=allocation, report=found[1])
@@ -152,15 +158,15 @@ class Relay:
                 problem = "{} was left behind: {}".format(path, error)
         return problem
 
-    def do_start(self, allocation: str, script: str) -> int:
-        child = detach.start(self._mailbox(allocation), script)
+    def do_start(self, allocation: str, script: str, program: str) -> int:
+        pid, wait = detach.start(self._mailbox(allocation), script, program)
 
         def announce_exit() -> None:
-            child.wait()
+            wait()
             self.send(event="exit", allocation=allocation)
 
         _in_background(announce_exit)
-        return child.pid
+        return pid
 
     def do_alive(self, allocations: List[str]) -> List[str]:
         return [name for name in allocations if detach.is_present(self._mailbox(name))]

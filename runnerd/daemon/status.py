@@ -1,5 +1,6 @@
 """The JSON of `runnerd status`. Its fields are a public interface."""
 
+import functools
 import os
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -207,6 +208,7 @@ def _runner(runner: Runner) -> dict[str, Any]:
     }
 
 
+@functools.lru_cache(maxsize=4096)  # the jobs of a matrix share theirs
 def _time(moment: float | None) -> str | None:
     if not moment:
         return None

@@ -26,11 +26,14 @@ _OBJECT = TypeAdapter(dict[str, Any])
 
 def application(secret: str, receive: Callable[[Delivery], None]) -> web.Application:
     warned = False
+    keyed = hmac.new(secret.encode(), digestmod="sha256")
 
     async def deliver(request: web.Request) -> web.Response:
         nonlocal warned
         body = await _read(request)
-        expected = "sha256=" + hmac.digest(secret.encode(), body, "sha256").hex()
+        signature = keyed.copy()
+        signature.update(body)
+        expected = "sha256=" + signature.hexdigest()
         given = request.headers.get("X-Hub-Signature-256", "")
         if not given.isascii() or not hmac.compare_digest(given, expected):
             if not warned:  # once, as anyone can send these
@@ -39,7 +42,7 @@ def application(secret: str, receive: Callable[[Delivery], None]) -> web.Applica
             raise web.HTTPUnauthorized(text="wrong or missing X-Hub-Signature-256\n")
         try:
             # curl calls any body a form unless told otherwise.
-            if request.content_type != "application/json" and body.lstrip()[:1] != b"{":
+            if body.lstrip()[:1] != b"{" and request.content_type != "application/json":
                 body = parse_qs(body.decode(), max_num_fields=8)["payload"][0].encode()
             if request.headers.get("X-GitHub-Event") != "workflow_job":
                 _OBJECT.validate_json(body)
@@ -59,6 +62,8 @@ def application(secret: str, receive: Callable[[Delivery], None]) -> web.Applica
 
 
 async def _read(request: web.Request) -> bytes:
+    if request.content.is_eof() and (request.content_length or MAX_BODY) < MAX_BODY:
+        return request.content.read_nowait()  # most arrive in one piece, and need no deadline
     body = bytearray()
     try:
         async with asyncio.timeout(_READ_TIMEOUT):

@@ -183,7 +183,8 @@ class Machine:
 
     async def start_agent(self, allocation: str) -> int:
         script = await self.agent_script(allocation)
-        return int(await self._on_mailbox("start", allocation, script=script))
+        program = "" if self.config.prologue else (await self.facts()).agent
+        return int(await self._on_mailbox("start", allocation, script=script, program=program))
 
     async def living_agents(self, allocations: Sequence[str]) -> set[str]:
         return set(await self._link.call("alive", _FILE_TIMEOUT, allocations=allocations))

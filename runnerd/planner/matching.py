@@ -1,6 +1,7 @@
 """Matching queued jobs to supply, and acting on the difference."""
 
 from collections.abc import Callable
+from itertools import chain
 from operator import attrgetter
 
 from runnerd.model import (
@@ -42,16 +43,18 @@ class Matcher:
 
     def match(self) -> None:
         waiting = take_turns(self._snapshot, self._demand())
-        if self._supply.just_busy:
-            waiting = [demand for demand in waiting if not self._claim_job_taken(*demand)]
+        supply = self._supply
         for choices in _CHOICES:
-            waiting = self._serve(waiting, self._claim_runner, choices)
-            waiting = self._serve(waiting, self._claim_hardware, choices)
+            if any(supply.runners.values()):
+                waiting = self._serve(waiting, self._claim_runner, choices)
+            if any(chain(supply.ready.values(), supply.emptying.values(), supply.runners.values())):
+                waiting = self._serve(waiting, self._claim_hardware, choices)
         # What is pending comes last, so whichever of a job's requests is ready first wins.
         unserved: list[Demand] = []
         while waiting:
             for choices in _CHOICES:
-                waiting = self._serve(waiting, self._claim_pending, choices)
+                if any(supply.pending.values()):
+                    waiting = self._serve(waiting, self._claim_pending, choices)
             unserved += waiting
             waiting, self._spilling = self._spilling, []
         self._request(unserved)
@@ -61,7 +64,7 @@ class Matcher:
         self._spare.release()
 
     def _demand(self) -> list[Demand]:
-        demand = []
+        demand, just_busy = [], self._supply.just_busy
         passed_over = PassedOver(self._draft)
         jobs = sorted(self._snapshot.jobs, key=attrgetter("id"))
         jobs.sort(key=attrgetter("created_at"))
@@ -71,6 +74,8 @@ class Matcher:
                 if reason := reason or passed_over.reason(job, routes):
                     self._reasons[job.id] = reason
                     self._spare.keep_place(routes)
+                elif just_busy and (reason := self._claim_job_taken(job, routes)):
+                    self._reasons[job.id] = reason
                 else:
                     demand.append((job, routes))
             elif job.state is JobState.WAITING:
@@ -83,10 +88,10 @@ class Matcher:
         left = []
         exhausted: set[int] = set()  # by identity: the jobs of a matrix share their routes
         for demand in waiting:
-            job, routes = demand
-            if id(routes) in exhausted:
+            if id(demand[1]) in exhausted:
                 left.append(demand)
                 continue
+            job, routes = demand
             for route in routes[choices]:
                 if reason := claim(demand, route):
                     self._reasons[job.id] = reason
@@ -96,14 +101,12 @@ class Matcher:
                 left.append(demand)
         return left
 
-    def _claim_job_taken(self, job: Job, routes: tuple[Route, ...]) -> bool:
+    def _claim_job_taken(self, job: Job, routes: tuple[Route, ...]) -> str:
         for route in routes:
             by_run = self._supply.just_busy.get(route)
             if runners := by_run and (by_run.get(job.run_id) or by_run.get(None)):
-                name = runners.pop().name
-                self._reasons[job.id] = f"runner {name} has just taken a job, perhaps this one"
-                return True
-        return False
+                return f"runner {runners.pop().name} has just taken a job, perhaps this one"
+        return ""
 
     def _claim_runner(self, demand: Demand, route: Route) -> str | None:
         if runners := self._supply.runners.get(route):

@@ -19,6 +19,10 @@ class Routing(NamedTuple):
     reason: str = ""  # why there is none
 
 
+# A pool that has the labels: its name, its scopes, and what it has against the job.
+_Fit = tuple[str, tuple[str, ...] | None, str]
+
+
 class Router:
     """Remembers its answers, since the jobs of a matrix all ask the same."""
 
@@ -26,7 +30,7 @@ class Router:
         self._config = config
         self._pools = sorted(config.pools.items(), key=lambda item: item[1].has_accelerators)
         self._known: dict[tuple[str, frozenset[str], Origin | None], Routing] = {}
-        self._fitting: dict[frozenset[str], list[tuple[str, Pool]]] = {}
+        self._fitting: dict[tuple[frozenset[str], Origin | None], list[_Fit]] = {}
         self._covering: dict[str, list[str]] = {}
 
     def route(self, job: Job) -> Routing:
@@ -38,17 +42,23 @@ class Router:
     def _route(self, repository: str, labels: frozenset[str], origin: Origin | None) -> Routing:
         if not labels:
             return Routing(reason="it names no labels")
-        if labels not in self._fitting:
-            self._fitting[labels] = [item for item in self._pools if labels <= item[1].label_set]
+        if (labels, origin) not in self._fitting:
+            self._fitting[labels, origin] = [
+                (name, pool.scopes, _objection(pool, labels, origin))
+                for name, pool in self._pools
+                if labels <= pool.label_set
+            ]
         if repository not in self._covering:
             scopes = self._config.github.scopes
             self._covering[repository] = [s.name for s in scopes if s.covers(repository)]
+        covering = self._covering[repository]
         routes, objections = [], []
-        for name, pool in self._fitting[labels]:
-            names = [s for s in self._covering[repository] if not pool.scopes or s in pool.scopes]
-            objection = _objection(pool, labels, origin) if names else f"serves no {repository}"
-            if objection:
-                objections.append(f"pool {name} {objection}")
+        for name, served, objection in self._fitting[labels, origin]:
+            names = [scope for scope in covering if scope in served] if served else covering
+            if objection or not names:
+                objections.append(
+                    f"pool {name} {objection if names else f'serves no {repository}'}"
+                )
             else:
                 routes += [Route(name, scope) for scope in names]
         if routes:

@@ -49,6 +49,10 @@ class Supply:
                 elif runner.allocation not in lost and runner.state is not RunnerState.BUSY:
                     self.runners[Route(runner.pool, runner.scope)].append(runner)
 
+        self._with_idle_runners: dict[str, list[deque[Runner]]] = defaultdict(list)
+        for route, line in self.runners.items():
+            self._with_idle_runners[route.pool].append(line)
+
         # Oldest first: it has the best place in Slurm's queue.
         for allocation in sorted(snapshot.allocations.values(), key=attrgetter("created_at")):
             if allocation.name in lost:
@@ -65,10 +69,12 @@ class Supply:
 
     def take_idle_runner(self, pool: str) -> Runner | None:
         """One that no job of its own scope has claimed."""
-        for route, runners in self.runners.items():
-            if route.pool == pool and (idle := self.idle_among(runners)):
-                runners.remove(idle[0])
+        lines = self._with_idle_runners[pool]
+        while lines:
+            if idle := self.idle_among(lines[-1]):
+                lines[-1].remove(idle[0])
                 return idle[0]
+            lines.pop()
         return None
 
     @staticmethod
