@@ -2,8 +2,9 @@
 
 3,000 signed deliveries of distinct queued jobs, in runs of 20, go over 8 connections, each of
 which awaits an answer before it sends again. The jobs are for a Slurm pool whose `sbatch` is a
-stub, so the daemon plans, and reads their runs, meanwhile. Polling is out of the way, so a job
-that `runnerd status` does not come to list within 30 s was lost.
+stub. The figure is the rate of answers: in a flood the daemon plans and reads runs only twice a
+second. Polling is out of the way, so a job that `runnerd status` does not come to list within
+30 s was lost.
 
 Floor: the same requests from the same client to `bare.py`, in a process of its own.
 The figures are medians of 3 samples, taken in turn, each with new processes.

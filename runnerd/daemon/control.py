@@ -53,7 +53,7 @@ def ask(state_dir: Path, command: str) -> dict[str, Any] | None:
 def write_snapshot(state_dir: Path, status: dict[str, Any]) -> None:
     partial = state_dir / f".{_SNAPSHOT}"
     with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
-        json.dump(status, file)
+        file.write(json.dumps(status))
     partial.rename(state_dir / _SNAPSHOT)
 
 

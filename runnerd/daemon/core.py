@@ -153,6 +153,7 @@ class Core:
         )
 
     async def _pass(self) -> float:
+        await self.finder.flood.lull()
         if not self._store.is_ours():  # the next heartbeat wakes us
             return 0
         now, began = time.time(), time.monotonic()

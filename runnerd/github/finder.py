@@ -13,6 +13,7 @@ from runnerd.config.github import Scope
 from runnerd.config.settings import Config
 from runnerd.github.client import Client
 from runnerd.github.errors import GitHubError, Refused, Resting
+from runnerd.github.flood import Flood
 from runnerd.github.ledger import Ledger
 from runnerd.github.payloads import REPOSITORY, Delivery, Run, parse_job, parse_run
 from runnerd.github.rota import Rota
@@ -23,6 +24,7 @@ T = TypeVar("T")
 
 # A run in any of these can hold a queued job.
 _UNFINISHED = ("queued", "in_progress", "waiting", "pending")
+_NAME = re.compile(REPOSITORY)
 _GONE = (404, 410)
 _WEBHOOK_TRUST = 3600.0  # after a delivery, the webhook is taken to work for so long
 _DELIVERY_LAG = 3.0
@@ -31,6 +33,7 @@ _DELIVERY_LAG = 3.0
 class Finder:
     def __init__(self, config: Config, client: Client, ledger: Ledger) -> None:
         self.queues = {scope.name: Queue() for scope in config.github.scopes}
+        self.flood = Flood()
         self._config = config
         self._client = client
         self._ledger = ledger
@@ -43,16 +46,15 @@ class Finder:
     def _watches(self, repository: str) -> bool:
         """The name goes into a URL, and an agent's comes from where a job can write."""
         scopes = self._config.github.scopes
-        return bool(re.fullmatch(REPOSITORY, repository)) and any(
-            scope.covers(repository) for scope in scopes
-        )
+        return bool(_NAME.fullmatch(repository)) and any(s.covers(repository) for s in scopes)
 
     def receive(self, delivery: Delivery) -> None:
         job = delivery.job
         if not self._watches(job.repository):
             return
-        self._delivered_at = time.time()
-        self._rota.note_activity(job.repository, time.time())
+        now = self._delivered_at = time.time()
+        self.flood.note_delivery()
+        self._rota.note_activity(job.repository, now)
         known = self._ledger.jobs.get(job.id)
         # Around an approval, events come in any order. Only GitHub's present state counts.
         unsure = job.state is JobState.WAITING or (
@@ -60,9 +62,9 @@ class Finder:
             and (delivery.gated or (known is not None and known.state is JobState.WAITING))
         )
         if not unsure:
-            self._ledger.note(job, time.time())
+            self._ledger.note(job, now)
         elif known is None or job.state is JobState.WAITING:
-            self._ledger.note(replace(job, state=JobState.WAITING), time.time())
+            self._ledger.note(replace(job, state=JobState.WAITING), now)
         lacks_origin = job.state is JobState.QUEUED and not self._ledger.knows_origin(job.run_id)
         pools = self._config.pools.values()
         if (unsure or lacks_origin) and any(job.labels <= pool.label_set for pool in pools):
@@ -92,6 +94,7 @@ class Finder:
     async def settle_doubts(self) -> None:
         while True:
             repository, run_id = key = await self._doubts.get()
+            await self.flood.lull()
             try:
                 if self._need_jobs.pop(key):
                     await self._read_jobs(repository, run_id)
