@@ -66,8 +66,22 @@ class Inventory:
     problem: str = ""
 
 
-# A backend, and one of its hosts. The host is empty where the backend does its own placing.
+# A backend, and one of its hosts or zones. That is empty where it has neither.
 Place = tuple[str, str]
+
+
+def connecting_to(place: Place) -> str:
+    return f"connecting to {place[1] or place[0]}"
+
+
+class Fault(StrEnum):
+    UNAVAILABLE = "unavailable"  # full or out of reach for now
+    NO_CAPACITY = "no capacity"  # the provider has no such hardware to spare there
+    QUOTA = "quota"  # the account may have no more of it
+    REFUSED = "refused"  # misconfigured: someone has to act
+    BROKEN = "broken"  # hardware was granted, but no working runner came of it
+    UNFIT = "unfit"  # a node that only another allocation can test again
+    PASSED_OVER = "passed over"  # a job that an idle runner was not given
 
 
 class Presence(StrEnum):
@@ -86,7 +100,11 @@ class Sighting:
     running: bool = False
     expected_start: float | None = None
     hopeless: bool = False  # it can never start
-    interrupted: bool = False  # preempted, cancelled by hand, or its node was lost
+    fault: Fault | None = None  # why the backend has turned it down after all
+    interrupted: bool = False  # it was ended from outside
+    lost: bool = False  # it was preempted, or its node was lost
+    reachable: bool = True
+    env: tuple[tuple[str, str], ...] = ()  # what its jobs are told about it
 
 
 class AllocationState(StrEnum):
@@ -118,11 +136,15 @@ class Allocation:
     reason: str = ""
     submitted: bool = False  # the backend may have heard of it
     handle: str = ""  # the backend's own id
+    equipped: bool = True  # False while it is a machine of its own that has no agent yet
+    reachable: bool = False  # such a machine lets us in
+    env: tuple[tuple[str, str], ...] = ()
     presence: Presence = Presence.UNKNOWN
     expected_start: float | None = None
     running_at: float | None = None  # according to the backend
     ready_at: float | None = None  # according to the agent
     served_at: float | None = None  # when it was ready again after its last job
+    lasted: float = 0.0  # from its agent's start to its exit, by the agent's clock
     node: str = ""
     arch: str = ""
     runners: int = 0  # how many were started on it
@@ -130,6 +152,8 @@ class Allocation:
     finished: bool = False  # its agent will serve nothing more
     failed: bool = False
     interrupted: bool = False  # ended from outside, which is no fault of its pool
+    lost: bool = False  # it was preempted, or its node was lost
+    unwatched: bool = False  # that happened while we could not see it
     attempts: int = 0  # actions on it that failed in a row
     problem: str = ""  # why the last of them failed
     retry_at: float = 0.0
@@ -143,6 +167,13 @@ class Allocation:
     def held_since(self) -> float | None:
         """From when its hardware is paid for."""
         return self.running_at or self.ready_at
+
+    def held_for(self, now: float) -> float:
+        """We may have noticed its end long afterwards."""
+        if self.lasted or self.held_since is None:
+            return self.lasted
+        lifetime = self.start_window + self.idle_timeout + self.job_timeout
+        return min(max((self.ended_at or now) - self.held_since, 0), lifetime)
 
     @property
     def is_launching(self) -> bool:
@@ -176,20 +207,14 @@ class Runner:
     run_id: int | None = None  # according to the agent
     job_id: int | None = None  # according to GitHub
     job_ended_at: float | None = None
+    job_lasted: float = 0.0  # by the agent's clock
     stop_sent_at: float | None = None
+    cut_short: bool = False  # its job was running when its allocation was taken away
     exited: bool = False  # it has no process, and never will again
     attempts: int = 0
     problem: str = ""
     retry_at: float = 0.0
     ended_at: float | None = None
-
-
-class Fault(StrEnum):
-    UNAVAILABLE = "unavailable"  # full or out of reach for now
-    REFUSED = "refused"  # misconfigured: someone has to act
-    BROKEN = "broken"  # hardware was granted, but no working runner came of it
-    UNFIT = "unfit"  # a node that only another allocation can test again
-    PASSED_OVER = "passed over"  # a job that an idle runner was not given
 
 
 @dataclass(frozen=True, slots=True)
@@ -213,6 +238,55 @@ class Standing:
     settings: str
     proven: bool = False  # a runner has taken a job, and none has failed since
     failed_at: tuple[float, ...] = ()  # its latest failed launches
+
+
+class LossState(StrEnum):
+    WAITING = "waiting"  # for its run to finish
+    ASKED = "asked"  # GitHub may have heard of its re-run
+    RERUN = "rerun"
+    DROPPED = "dropped"
+
+
+@dataclass(frozen=True, slots=True)
+class Loss:
+    """A job that died with its hardware, in a pool that re-runs those."""
+
+    name: str  # its runner's
+    pool: str
+    repository: str
+    run_id: int
+    created_at: float
+    cause: str
+    unwatched: bool = False
+    state: LossState = LossState.WAITING
+    reason: str = ""
+    job: str = ""  # its name, which is all that stays the same from one attempt to the next
+    attempt: int = 0  # the one after which it was re-run
+    retry_at: float = 0.0
+    ended_at: float | None = None
+
+    @property
+    def is_open(self) -> bool:
+        return self.state in (LossState.WAITING, LossState.ASKED)
+
+
+class JobResult(NamedTuple):
+    id: int
+    name: str
+    conclusion: str
+    runner: str
+    has_failed_step: bool = False
+
+
+class RunResult(NamedTuple):
+    attempt: int
+    finished: bool
+    conclusion: str
+    jobs: tuple[JobResult, ...] = ()
+
+
+def run_key(run_id: int) -> str:
+    return f"run {run_id}"
 
 
 def job_key(job_id: int) -> str:
@@ -252,6 +326,13 @@ class Request:
     host: str = ""
     leases: tuple[str, ...] = ()
     avoid: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Equip:
+    """Start the agent on an allocation that is a machine of its own."""
+
+    allocation: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -298,4 +379,10 @@ class HoldBack:
     reason: str
 
 
-Action = Request | Release | Register | Deregister | Stop | Close | HoldBack
+@dataclass(frozen=True, slots=True)
+class CancelRun:
+    repository: str
+    run_id: int
+
+
+Action = Request | Equip | Release | Register | Deregister | Stop | Close | HoldBack | CancelRun

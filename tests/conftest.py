@@ -7,7 +7,7 @@ import pytest
 
 from runnerd.standin import simulated
 from runnerd.standin.server import serving
-from tests.harness import REPOSITORY, Gate, Runnerd
+from tests.harness import NO_GOOGLE, REPOSITORY, Gate, Runnerd
 from tests.testbed import images, parts, slurm, sshd
 
 REPOSITORIES = [REPOSITORY, "acme/mesh", "labs/fft"]
@@ -18,6 +18,9 @@ def own_environment(monkeypatch):
     for name in list(os.environ):
         if name.startswith("RUNNERD_") or name == "GITHUB_TOKEN" or name.lower().endswith("_proxy"):
             monkeypatch.delenv(name)
+    monkeypatch.delenv("GOOGLE_APPLICATION_CREDENTIALS", raising=False)
+    for name, value in NO_GOOGLE.items():
+        monkeypatch.setenv(name, value)
 
 
 @pytest.fixture

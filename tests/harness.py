@@ -16,6 +16,13 @@ from tests.testbed.parts import SYSTEM_PATH, free_port
 
 REPOSITORY = "acme/solver"
 LOCAL_POOL = {"labels": ["self-hosted", "box"], "allow_unconfined": True}
+# So that google-auth never looks for a metadata server or a person's credentials.
+NO_GOOGLE = {
+    "NO_GCE_CHECK": "true",
+    "GCE_METADATA_HOST": "127.0.0.1:1",
+    "GCE_METADATA_IP": "127.0.0.1:1",
+    "CLOUDSDK_CONFIG": "/nonexistent",
+}
 
 
 def toml(value):
@@ -25,6 +32,22 @@ def toml(value):
     if isinstance(value, list | tuple):
         return "[" + ", ".join(map(toml, value)) + "]"
     return json.dumps(str(value) if isinstance(value, Path) else value)
+
+
+def processes_of(prefix):
+    """Those of the allocations so named: agents, and all that carries a runner's mark."""
+    found = []
+    for path in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            if prefix.encode() in (path / "environ").read_bytes() + (path / "cmdline").read_bytes():
+                found.append(int(path.name))
+    return found
+
+
+def kill(pids):
+    for signum in (signal.SIGSTOP, signal.SIGKILL):  # so that none sees another die
+        for pid in sorted(set(pids) - {os.getpid()}):
+            processes.send(pid, signum)
 
 
 class Gate:
@@ -52,7 +75,7 @@ class Runnerd:
         self.config = directory / "config.toml"
         self.state_dir = directory / "state"
         self.work_dir = self.state_dir / "work"
-        self.env = {"PATH": SYSTEM_PATH, "HOME": str(directory)}
+        self.env = {"PATH": SYSTEM_PATH, "HOME": str(directory), **NO_GOOGLE}
         self.process = None
         self._log = directory / "daemon.log"
         (directory / "token").write_text(github.rest.token + "\n")
@@ -167,15 +190,7 @@ class Runnerd:
         await self.until(lambda: not self.processes(), timeout=15)
 
     def processes(self):
-        """Those of our allocations: agents, and all that carries a runner's mark."""
-        installation = (self.state_dir / "installation").read_bytes().strip() + b"."
-        found = []
-        for path in Path("/proc").glob("[0-9]*"):
-            with contextlib.suppress(OSError):
-                text = (path / "environ").read_bytes() + (path / "cmdline").read_bytes()
-                if installation in text:
-                    found.append(int(path.name))
-        return found
+        return processes_of((self.state_dir / "installation").read_text().strip() + ".")
 
     def agent_pid(self):
         (allocation,) = self.status("allocations")
@@ -183,10 +198,7 @@ class Runnerd:
         return min(recorded, key=lambda identity: int(identity.started)).pid
 
     def kill_allocations(self):
-        pids = sorted(set(self.processes()) - {os.getpid()})
-        for signum in (signal.SIGSTOP, signal.SIGKILL):  # so that none sees another die
-            for pid in pids:
-                processes.send(pid, signum)
+        kill(self.processes())
 
     async def close(self):
         if self.process and self.process.returncode is None:

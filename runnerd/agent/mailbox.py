@@ -40,8 +40,11 @@ class Mailbox:
     # The relay's side
 
     def create(self, spec: str) -> None:
-        os.mkdir(self.path, 0o700)
-        files.publish(self._file("spec"), spec)
+        """Safe to repeat, as after a lost answer."""
+        with contextlib.suppress(FileExistsError):
+            os.mkdir(self.path, 0o700)
+        if not os.path.exists(self._file("spec")):
+            files.publish(self._file("spec"), spec)
 
     def put_order(self, order: str) -> None:
         name = "order-{:017.6f}-{}".format(time.time(), os.urandom(4).hex())

@@ -132,12 +132,15 @@ class Report(NamedTuple):
     runner_state: str = ""
     runner_reason: str = ""
     took_job: bool = False
+    cut_short: bool = False  # a signal from outside came before its job's result
     retired: bool = False  # it finished its job in good order, so GitHub has removed it
     repository: str = ""
     run_id: int = 0
     scope: str = ""
     version: str = ""  # the runner's
     interrupted: bool = False  # by a signal from outside
+    lasted: float = 0  # for how long the agent ran, once it exits
+    job_lasted: float = 0
     blame: str = ""
     blamed_gpus: List[str] = []
 

@@ -36,6 +36,9 @@ class Runner:
         self.rejected = False  # by GitHub, as too old
         self.retired = False  # it reported its job's result to GitHub, and exited by itself
         self.left_clean = False
+        self.cut_short = False
+        self.job_lasted = 0.0
+        self._busy_at = 0.0
         self.reuse_timeout = order.reuse_timeout
         self.version = ""
         self.scope = order.scope
@@ -95,6 +98,11 @@ class Runner:
             self.stopping = True
             self.deadline = min(self.deadline, time.monotonic() + _HANDOVER)
 
+    def interrupt(self) -> None:
+        if not self._terminated:
+            self.cut_short = self.took_job and not self._result and not self.reason
+            self.terminate("its allocation was ended from outside")
+
     def terminate(self, reason: str) -> None:
         if not self._terminated:
             self._terminated = True
@@ -120,6 +128,7 @@ class Runner:
     def _note_job(self) -> None:
         if not self.took_job:
             self.took_job = self.connected = True
+            self._busy_at = time.monotonic()
             self.stopping = False
             self.state = messages.BUSY
             if not self._terminated:
@@ -161,6 +170,7 @@ class Runner:
         self._read_output()  # for a last line without an end
         self._output.close()
         self._guard.close()
+        self.job_lasted = time.monotonic() - self._busy_at if self.took_job else 0
         ran = self.arrival is not None and not self.arrival.refusal
         failed = ran and (self.timed_out or self._result not in ("succeeded", "canceled"))
         keep = failed and self._spec.keep_failed_workspace > 0

@@ -32,7 +32,8 @@ class Supervisor:
         self._gpus: List[messages.Gpu] = []
         self._runner: Optional[Runner] = None
         self._stopped: Set[str] = set()
-        self._last_start = time.monotonic() + self._spec.start_window
+        self._began = time.monotonic()
+        self._last_start = self._began + self._spec.start_window
         self._ready_until = 0.0
         self._signalled = False
         self._sent: Optional[messages.Report] = None
@@ -99,7 +100,7 @@ class Supervisor:
     def _step(self) -> None:
         if self._runner:
             if self._signalled:
-                self._runner.terminate("its allocation was ended from outside")
+                self._runner.interrupt()
             self._runner.step()
             self._follow(self._runner)
         elif self._signalled:
@@ -154,6 +155,8 @@ class Supervisor:
             version=runner.version,
             took_job=runner.took_job,
             retired=runner.retired,
+            cut_short=runner.cut_short,
+            job_lasted=runner.job_lasted,
             repository=runner.arrival.repository if runner.arrival else "",
             run_id=runner.arrival.run_id if runner.arrival else 0,
         )
@@ -188,6 +191,7 @@ class Supervisor:
         self._update(
             state=messages.EXITED, reason=reason, failed=failed, interrupted=self._signalled
         )
+        self._update(lasted=time.monotonic() - self._began)
 
     def _update(self, **changes: Any) -> None:
         self._report = self._report._replace(**changes)

@@ -1,5 +1,6 @@
 """Plain machines. An allocation is a detached agent, with a lease on some of a host's GPUs."""
 
+import asyncio
 from collections.abc import Mapping, Sequence
 
 from runnerd.backends.protocol import Ending, Observation
@@ -12,15 +13,21 @@ from runnerd.model import Allocation, Gpu, Inventory, Presence, Sighting
 
 
 class Hosts:
+    makes_machines = False
     rest = 0.0
 
     def __init__(self, config: HostsBackend, machines: Mapping[str, Machine]) -> None:
         self._config = config
-        self._machines = machines
+        self.machines = machines
         self._cards: dict[str, int] = {}  # the most that each host has shown
 
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            for machine in self.machines.values():
+                tasks.create_task(machine.run())
+
     def machine(self, allocation: Allocation) -> Machine:
-        return self._machines[allocation.host]
+        return self.machines[allocation.host]
 
     async def request(self, allocation: Allocation, pool: Pool) -> str:
         return str(await self.machine(allocation).start_agent(allocation.name))
@@ -28,7 +35,7 @@ class Hosts:
     async def observe(
         self, host: str, allocations: Sequence[Allocation], with_inventory: bool
     ) -> Observation:
-        machine = self._machines[host]
+        machine = self.machines[host]
         names = [allocation.name for allocation in allocations]
         try:
             inventory = await self._inventory(host) if with_inventory else None
@@ -37,13 +44,13 @@ class Hosts:
         except (LinkError, RelayError) as error:
             return Observation(problem=str(error))
         present = Sighting(Presence.PRESENT, running=True)
-        gone = Sighting(Presence.GONE, "its agent is gone")
+        gone = Sighting(Presence.GONE, "its agent is gone", lost=True)
         return Observation({name: present if name in living else gone for name in names}, inventory)
 
     async def _inventory(self, host: str) -> Inventory:
         config = self._config
         try:
-            found = await self._machines[host].inventory(config.probe_timeout, config.idle_gpu_mib)
+            found = await self.machines[host].inventory(config.probe_timeout, config.idle_gpu_mib)
         except (RelayError, ValueError) as error:
             return Inventory((), f"cannot list its GPUs: {error}")
         gpus = tuple(Gpu(g.id, g.number, g.vendor, g.name, g.holder, g.fault) for g in found.gpus)
@@ -56,4 +63,5 @@ class Hosts:
 
     async def release(self, allocation: Allocation) -> Ending:
         hook_failure = await self.machine(allocation).end_agent(allocation.name)
-        return Ending(hook_failure, failed=bool(hook_failure))
+        # A signal from outside is what a host that shuts down sends.
+        return Ending(hook_failure, bool(hook_failure), lost=allocation.interrupted)

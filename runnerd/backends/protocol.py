@@ -1,12 +1,18 @@
 """What every backend does."""
 
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
+from runnerd.agent import messages
+from runnerd.config.backends import BackendBase
 from runnerd.config.pools import Pool
 from runnerd.link.machine import Machine
 from runnerd.model import Allocation, Fault, Inventory, Sighting
+
+# From an SSH target, the settings to use there, and the host that it counts as.
+MakeMachine = Callable[[str, BackendBase, str], Machine]
 
 
 class BackendError(Exception):
@@ -21,13 +27,21 @@ class Rejected(BackendError):
         self.fault = fault
 
 
+class Stray(NamedTuple):
+    """Something of ours that was not asked about. Without a spec, it can run no job."""
+
+    handle: str
+    spec: messages.Spec | None = None
+    report: messages.Report | None = None
+
+
 @dataclass(frozen=True)
 class Observation:
     sightings: dict[str, Sighting] = field(default_factory=dict)  # what is missing is unknown
     inventory: Inventory | None = None
     problem: str = ""
-    # The handles of all the account's requests that have not started, asked about or not.
-    waiting: dict[str, str] = field(default_factory=dict)
+    strays: dict[str, Stray] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)  # of strays that have to be left for now
 
 
 class Ending(NamedTuple):
@@ -35,21 +49,45 @@ class Ending(NamedTuple):
 
     reason: str = ""
     failed: bool = False
+    lost: bool = False
 
 
 class Backend(Protocol):
     rest: float  # the least time between two observations of anything
+    # Each allocation is a machine of its own. Its mailbox is opened and its agent started only
+    # once it is seen running, and its files go when it does.
+    makes_machines: bool
+    machines: Mapping[str, Machine]  # those that are always there, by host
+
+    async def run(self) -> None:
+        """Keep its links up, until cancelled."""
 
     def machine(self, allocation: Allocation) -> Machine:
         """Where the allocation's mailbox is."""
 
     async def request(self, allocation: Allocation, pool: Pool) -> str:
-        """Have the agent started on the mailbox, which is open. Returns the backend's own id."""
+        """Have the agent started on the open mailbox, or make a machine. Returns its own id."""
 
     async def observe(
         self, host: str, allocations: Sequence[Allocation], with_inventory: bool
     ) -> Observation:
-        """Everything on one host or, if it does its own placing, on the whole backend."""
+        """Everything on one host or zone or, if it has none, on the whole backend.
+
+        The inventory of a host is its GPUs, and that of a zone its strays.
+        """
 
     async def release(self, allocation: Allocation) -> Ending:
         """Returns only once it is certain to end. Safe to repeat."""
+
+
+class Absences:
+    """One look without finding it proves nothing. Two, some time apart, do."""
+
+    def __init__(self, settle: float) -> None:
+        self._settle = settle
+        self._since: dict[str, float] = {}
+
+    def confirmed(self, missing: Iterable[str]) -> list[str]:
+        now = time.monotonic()
+        self._since = {name: self._since.get(name, now) for name in missing}
+        return [name for name, since in self._since.items() if now - since >= self._settle]

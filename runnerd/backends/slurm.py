@@ -2,12 +2,11 @@
 
 import asyncio
 import contextlib
-import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from runnerd.agent import messages
 from runnerd.backends import slurm_commands as commands
-from runnerd.backends.protocol import BackendError, Ending, Observation, Rejected
+from runnerd.backends.protocol import Absences, BackendError, Ending, Observation, Rejected, Stray
 from runnerd.config.backends import SlurmBackend
 from runnerd.config.pools import Pool
 from runnerd.link.channel import LinkError
@@ -20,15 +19,22 @@ _COMMANDS_AT_ONCE = 4
 # A controller that was stalled may still act on a submission that timed out.
 _SETTLE = 30.0
 _EXIT_GRACE = 1.0
+_ASKS = 6  # with back-off, two minutes
 
 
 class Slurm:
+    makes_machines = False
+
     def __init__(self, config: SlurmBackend, machine: Machine, pools: Iterable[Pool] = ()) -> None:
         self._clusters = sorted({c for pool in pools for c in pool.slurm.clusters or [""]}) or [""]
         self.rest = config.poll_interval
+        self.machines: Mapping[str, Machine] = {"": machine}
         self._machine = machine
         self._turns = asyncio.Semaphore(_COMMANDS_AT_ONCE)
-        self._missing_since: dict[str, float] = {}
+        self._absences = Absences(_SETTLE)
+
+    async def run(self) -> None:
+        await self._machine.run()
 
     def machine(self, allocation: Allocation) -> Machine:
         return self._machine
@@ -63,10 +69,12 @@ class Slurm:
         for row in rows:
             if row.name not in sightings or row.sighting.presence is Presence.PRESENT:
                 sightings[row.name] = row.sighting
-        waiting = {row.name: row.sighting.handle for row in rows if row.pending}
-        return Observation(
-            sightings | self._confirm_missing(allocations, sightings), waiting=waiting
-        )
+        for name in self._absences.confirmed(
+            a.name for a in allocations if a.name not in sightings
+        ):
+            sightings[name] = Sighting(Presence.GONE, "Slurm does not know it")
+        strays = {row.name: Stray(row.sighting.handle) for row in rows if row.pending}
+        return Observation(sightings, strays=strays)
 
     def _clusters_of(self, allocation: Allocation) -> list[str]:
         """Without a handle, it could be on any cluster that a pool names."""
@@ -82,20 +90,6 @@ class Slurm:
             rows += commands.parse_rows(result.stdout, cluster)
         return rows
 
-    def _confirm_missing(
-        self, allocations: Sequence[Allocation], seen: dict[str, Sighting]
-    ) -> dict[str, Sighting]:
-        """One listing without it proves nothing. Two, some time apart, do."""
-        now = time.monotonic()
-        self._missing_since = {
-            a.name: self._missing_since.get(a.name, now) for a in allocations if a.name not in seen
-        }
-        return {
-            name: Sighting(Presence.GONE, "Slurm does not know it")
-            for name, since in self._missing_since.items()
-            if now - since >= _SETTLE
-        }
-
     async def release(self, allocation: Allocation) -> Ending:
         if allocation.presence is Presence.GONE:
             return Ending()
@@ -106,11 +100,8 @@ class Slurm:
         if is_waiting or (allocation.finished and allocation.node):
             # It is ending by itself. Let it, so that accounting shows COMPLETED, not CANCELLED.
             await asyncio.sleep(_EXIT_GRACE)
-            if allocation.interrupted and not allocation.attempts:
-                for row in await self._list([allocation]):  # only Slurm knows why
-                    if row.name == allocation.name and row.sighting.presence is Presence.GONE:
-                        failed = allocation.is_launching and not row.sighting.interrupted
-                        return Ending(row.sighting.reason, failed)
+            if allocation.interrupted and (ending := await self._ask_why(allocation)):
+                return ending
         user = (await self._machine.facts()).user
         for cluster in self._clusters_of(allocation):
             async with self._turns:
@@ -121,3 +112,17 @@ class Slurm:
         if not allocation.handle and not allocation.node:
             raise BackendError("its submission had no clear answer, and may yet appear")
         return Ending()
+
+    async def _ask_why(self, allocation: Allocation) -> Ending | None:
+        """Only Slurm knows why it was interrupted, and says so once it has stopped completing."""
+        if allocation.attempts > _ASKS:
+            return None
+        for row in await self._list([allocation]):
+            seen = row.sighting
+            if row.name == allocation.name and seen.presence is Presence.GONE:
+                return Ending(
+                    seen.reason, allocation.is_launching and not seen.interrupted, seen.lost
+                )
+            if row.name == allocation.name and (not seen.running or not allocation.attempts):
+                raise BackendError("Slurm is still ending it")
+        return None

@@ -152,6 +152,7 @@ def _sighting(handle: str, state: str, start: str, reason: str, one_partition: b
             f"Slurm ended it as {state}{detail}",
             handle,
             interrupted=state in ("PREEMPTED", "NODE_FAIL", "CANCELLED"),
+            lost=state in ("PREEMPTED", "NODE_FAIL"),
         )
     if state == "RUNNING":
         return Sighting(Presence.PRESENT, "", handle, running=True)

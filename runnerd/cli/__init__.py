@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from runnerd import __version__
-from runnerd.cli import demo, run, status
+from runnerd.cli import cleanup, demo, run, status
 from runnerd.cli.common import fail
 from runnerd.config.locate import ConfigError
 
@@ -19,6 +19,7 @@ app = typer.Typer(
 )
 app.command()(run.run)
 app.command()(status.status)
+app.command()(cleanup.cleanup)
 app.command()(demo.demo)
 
 

@@ -2,11 +2,15 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated, NoReturn
+from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 
+from runnerd.config import locate
 from runnerd.text import printable
+
+if TYPE_CHECKING:
+    from runnerd.config.settings import Config
 
 ConfigOption = Annotated[
     Path | None,
@@ -17,6 +21,16 @@ ConfigOption = Annotated[
         "then /etc/runnerd/config.toml.",
     ),
 ]
+
+
+def load_config(given: Path | None) -> "Config":
+    from runnerd.config.load import load
+
+    path = locate.find(given)
+    if path is None:
+        places = " or ".join(map(str, locate.search_path()))
+        raise locate.ConfigError(f"there is no config at {places}; write one with: runnerd init")
+    return load(path)
 
 
 def fail(message: str, status: int = 1) -> NoReturn:

@@ -1,9 +1,14 @@
 """The [backends.NAME] sections."""
 
+import contextlib
+import json
 import re
+from functools import cached_property
+from importlib.util import find_spec
 from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
 from runnerd.config.fields import (
     BackendDir,
@@ -14,6 +19,9 @@ from runnerd.config.fields import (
     Section,
     Several,
     Text,
+    Word,
+    is_loopback,
+    read_secret,
 )
 
 LOCAL = "local"
@@ -108,4 +116,63 @@ class HostsBackend(BackendBase):
         return self
 
 
-Backend = Annotated[SlurmBackend | HostsBackend, Field(discriminator="type")]
+_CloudName = Annotated[str, Field(pattern=r"^[a-z0-9][a-z0-9.:-]*$")]
+
+
+class TpuBackend(BackendBase):
+    type: Literal["tpu"]
+    project: _CloudName
+    zones: Several[_CloudName] = Field(min_length=1)
+    service_account: str
+    credentials_file: LocalPath | None = None
+    default_credentials: bool = False
+    endpoint: str = "https://tpu.googleapis.com"
+    poll_interval: Duration = 10.0
+    network: Word | None = None
+    subnetwork: Word | None = None
+    internal_ips: bool = False
+    ssh_user: str = Field("runnerd", pattern=r"^[a-z_][a-z0-9_-]*$")
+
+    @property
+    def targets(self) -> dict[str, str]:
+        """A zone has no machine but those of its allocations."""
+        return dict.fromkeys(self.zones, "")
+
+    @field_validator("service_account")
+    @classmethod
+    def _check_service_account(cls, email: str) -> str:
+        if not re.fullmatch(r"[^\s@]+@[^\s@]+", email):
+            raise ValueError("should be like runner@PROJECT.iam.gserviceaccount.com")
+        if email.endswith("-compute@developer.gserviceaccount.com"):
+            raise ValueError("jobs can use its token, so make one with no roles, not the default")
+        return email
+
+    @field_validator("endpoint")
+    @classmethod
+    def _check_endpoint(cls, text: str) -> str:
+        url = urlsplit(text.strip())
+        if url.scheme != "https" and not (url.scheme == "http" and is_loopback(url.hostname)):
+            raise ValueError("should start with https://; http would expose the token")
+        return url.geturl().rstrip("/")
+
+    @model_validator(mode="after")
+    def _check_credentials(self) -> Self:
+        if not (find_spec("google") and find_spec("google.auth")):
+            raise ValueError("the TPU backend needs google-auth; run: pip install 'runnerd[tpu]'")
+        if bool(self.credentials_file) == self.default_credentials:
+            raise ValueError("set either credentials_file or default_credentials = true")
+        _ = self.key  # read it now, so that a problem is a config error
+        return self
+
+    @cached_property
+    def key(self) -> dict[str, Any]:
+        if self.credentials_file is None:
+            return {}
+        text = read_secret(self.credentials_file).get_secret_value()
+        with contextlib.suppress(ValueError, RecursionError):
+            if isinstance(key := json.loads(text), dict) and "type" in key:
+                return key
+        raise ValueError(f"credentials_file: {self.credentials_file} is not a JSON key of Google's")
+
+
+Backend = Annotated[SlurmBackend | HostsBackend | TpuBackend, Field(discriminator="type")]

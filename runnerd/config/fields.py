@@ -1,6 +1,7 @@
 """Kinds of value that several sections share."""
 
 import difflib
+import ipaddress
 import re
 from collections.abc import Iterable
 from contextvars import ContextVar
@@ -33,6 +34,13 @@ def read_secret(path: Path) -> SecretStr:
     if not text:
         raise ValueError(f"{path} is empty")
     return SecretStr(text)
+
+
+def is_loopback(host: str | None) -> bool:
+    try:
+        return ipaddress.ip_address(host or "").is_loopback
+    except ValueError:
+        return host == "localhost"
 
 
 def _positive(seconds: float) -> float:

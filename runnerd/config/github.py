@@ -1,6 +1,5 @@
 """The [github] and [webhook] sections."""
 
-import ipaddress
 import json
 import os
 import re
@@ -10,7 +9,7 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, Field, SecretStr, field_validator, model_validator
 
-from runnerd.config.fields import Duration, LocalPath, Section, Several, read_secret
+from runnerd.config.fields import Duration, LocalPath, Section, Several, is_loopback, read_secret
 
 _NAME = r"(?!\.\.?(?:/|$))[a-z0-9_.-]+"
 
@@ -95,7 +94,7 @@ class GitHub(Section):
             raise ValueError("should be an address such as https://github.example.com")
         if url.username or url.path.rstrip("/") not in ("", "/api/v3"):
             raise ValueError(f"should be just {url.scheme}://{url.hostname}; scopes name the rest")
-        if url.scheme == "http" and not _is_loopback(url.hostname):
+        if url.scheme == "http" and not is_loopback(url.hostname):
             raise ValueError("http would expose the token; use https")
         host = re.sub(r"^(api|www)\.(?=github\.com$|.+\.ghe\.com$)", "", url.netloc)
         return f"{url.scheme}://{host}"
@@ -180,10 +179,3 @@ class Webhook(Section):
     def address(self) -> tuple[str, int]:
         host, _, port = self.listen.rpartition(":")
         return host.strip("[]"), int(port)
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"

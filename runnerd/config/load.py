@@ -22,8 +22,8 @@ _WORDING = {
     "dict_type": "should be a table",
     "model_type": "should be a table",
     "model_attributes_type": "should be a table",
-    "union_tag_not_found": 'needs type = "slurm" or "hosts"',
-    "union_tag_invalid": 'needs type = "slurm" or "hosts"',
+    "union_tag_not_found": 'needs type = "slurm", "hosts" or "tpu"',
+    "union_tag_invalid": 'needs type = "slurm", "hosts" or "tpu"',
 }
 
 

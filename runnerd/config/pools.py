@@ -87,6 +87,22 @@ class SlurmOptions(Section):
         return bool(re.search(r"(^| )(--gpus|-G|--gres[= ]\S*gpu)", " ".join(self.args)))
 
 
+class TpuOptions(Section):
+    accelerator_type: Word
+    runtime_version: Word
+    preemptible: bool = False
+    spot: bool = False
+    queued: bool = False
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.preemptible and self.spot:
+            raise ValueError("set either preemptible or spot, not both")
+        if self.preemptible and self.queued:
+            raise ValueError("a queued resource cannot be preemptible; set spot = true instead")
+        return self
+
+
 class Hooks(Section):
     before: Text = ""
     after: Text = ""
@@ -125,9 +141,13 @@ class Pool(Section):
     schedule: Several[Window] = ()
     spill_after: Duration | None = None
     budget: Budget | None = None
+    wait_timeout: Duration | None = None
+    cancel_after_wait: bool = False
+    rerun_preempted: Natural = Field(0, le=50)  # GitHub allows a run no more
     registration: Literal["jit", "token"] = "jit"
     env: dict[str, Annotated[Text, _Loose]] = Field(default_factory=dict)
     slurm: SlurmOptions = SlurmOptions()
+    tpu: TpuOptions | None = None
     container: Container | None = None
     job_containers: JobContainers | None = None
     hooks: Hooks = Hooks()
@@ -181,6 +201,8 @@ class Pool(Section):
             raise ValueError(
                 f"min_idle = {self.most_idle} does not fit in max_runners = {self.max_runners}"
             )
+        if self.cancel_after_wait and not self.wait_timeout:
+            raise ValueError('cancel_after_wait needs a deadline, such as wait_timeout = "30m"')
         if self.budget and not self.gpus:
             raise ValueError("budget counts GPU-hours, and the pool has no gpus")
         if self.slurm.gpu_type and not self.gpus:
@@ -213,6 +235,10 @@ class Pool(Section):
 
     @cached_property
     def has_accelerators(self) -> bool:
+        return self.has_gpus or self.tpu is not None
+
+    @property
+    def has_gpus(self) -> bool:
         return bool(self.gpus or self.slurm.args_ask_for_gpus or self.gpu_vendor)
 
     @property

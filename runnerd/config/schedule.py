@@ -41,6 +41,10 @@ class Window(Section):
                 f'cron: {self.cron!r} is not like "0 8 * * mon-fri" '
                 f"(minute, hour, day, month, weekday): {error}"
             ) from None
+        except LookupError:
+            raise ValueError(
+                'cannot tell this machine\'s time zone; set timezone = "UTC"'
+            ) from None
         if first is None:
             raise ValueError(f"cron: {self.cron!r} names a day that never comes")
         return self

@@ -6,7 +6,7 @@ import os
 import re
 import stat
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,7 @@ from pydantic_settings import (
 )
 
 from runnerd.config import exposure
-from runnerd.config.backends import LOCAL, Backend, HostsBackend
+from runnerd.config.backends import LOCAL, Backend, HostsBackend, SlurmBackend, TpuBackend
 from runnerd.config.fields import LocalPath, suggest
 from runnerd.config.github import GitHub, Scope, Webhook
 from runnerd.config.locate import default_state_dir
@@ -87,15 +87,15 @@ class Config(BaseSettings):
         return [s for s in self.github.scopes if pool.scopes is None or s.name in pool.scopes]
 
     def places_of(self, pool: Pool) -> tuple[str, ...]:
-        """Its hosts, or one empty name where the backend does its own placing."""
+        """Its hosts or zones, or one empty name where the backend has neither."""
         return pool.hosts or tuple(self.backends[pool.backend].targets)
 
     def has(self, place: Place) -> bool:
-        return place in self._places
+        return place in self.places
 
     @cached_property
-    def _places(self) -> frozenset[Place]:
-        return frozenset((name, host) for name, b in self.backends.items() for host in b.targets)
+    def places(self) -> Collection[Place]:
+        return {(name, host): None for name, b in self.backends.items() for host in b.targets}
 
     def leases_gpus_on(self, place: Place) -> bool:
         backend, host = place
@@ -115,6 +115,7 @@ class Config(BaseSettings):
     def secret_files(self) -> list[Path]:
         files = [self.github.token_file, self.github.private_key_file]
         files.append(self.webhook.secret_file if self.webhook else None)
+        files += [b.credentials_file for b in self.backends.values() if isinstance(b, TpuBackend)]
         return [file for file in (*files, self._secret_source) if file]
 
     @property
@@ -165,15 +166,22 @@ class Config(BaseSettings):
             return
         if backend.max_gpus and pool.gpus != "all" and pool.gpus > backend.max_gpus:
             yield f"gpus: backend {pool.backend} allows only max_gpus = {backend.max_gpus}"
+        if "slurm" in pool.model_fields_set and not isinstance(backend, SlurmBackend):
+            yield f"slurm: backend {pool.backend} is no Slurm cluster; set the pool's backend"
+        if pool.tpu and not isinstance(backend, TpuBackend):
+            yield f"tpu: backend {pool.backend} has no TPUs; set the pool's backend"
         if isinstance(backend, HostsBackend):
             for host in pool.hosts or ():
                 if host not in backend.targets:
                     hint = suggest(host, backend.targets)
                     yield f"hosts: {host} is not a host of backend {pool.backend}{hint}"
-            if "slurm" in pool.model_fields_set:
-                yield f"slurm: backend {pool.backend} is no Slurm cluster; set the pool's backend"
             if pool.gpu_vendor and not pool.gpus:
                 yield "gpus: its container would use GPUs that it has not leased; set gpus = 1"
+        elif isinstance(backend, TpuBackend):
+            if not pool.tpu:
+                yield 'tpu: is missing; write { accelerator_type = "...", runtime_version = "..." }'
+            for key in sorted({"hosts", "gpus"} & pool.model_fields_set):
+                yield f"{key}: a pool of TPU VMs has none"
         elif pool.hosts:
             yield 'hosts: Slurm chooses the node; use slurm.args = ["--nodelist=..."]'
         elif pool.gpus == "all":

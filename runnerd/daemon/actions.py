@@ -13,10 +13,13 @@ import structlog
 from runnerd.daemon.allocating import Allocator
 from runnerd.daemon.records import Records
 from runnerd.daemon.registering import Registrar
+from runnerd.daemon.reruns import Reruns
 from runnerd.model import (
     Action,
+    CancelRun,
     Close,
     Deregister,
+    Equip,
     Fault,
     HoldBack,
     Register,
@@ -25,6 +28,7 @@ from runnerd.model import (
     RunnerState,
     Stop,
     job_key,
+    run_key,
 )
 
 log = structlog.get_logger()
@@ -36,12 +40,14 @@ class Actions:
         records: Records,
         allocator: Allocator,
         registrar: Registrar,
+        reruns: Reruns,
         on_done: Callable[[Action], None],
     ) -> None:
         self.working: dict[str, asyncio.Task[None]] = {}  # by allocation or runner
         self._records = records
         self._allocator = allocator
         self._registrar = registrar
+        self._reruns = reruns
         self._on_done = on_done
 
     def start(self, action: Action) -> None:
@@ -54,8 +60,12 @@ class Actions:
         records, store = self._records, self._records.store
         match action:
             case Request():
-                allocation = records.add_allocation(action)
+                allocation = self._allocator.add(action)
                 self._spawn(action, allocation.name, self._allocator.request(allocation))
+            case Equip(name):
+                self._spawn(action, name, self._allocator.equip(store.allocations[name]))
+            case CancelRun(_, run_id):
+                self._spawn(action, run_key(run_id), self._reruns.cancel(action))
             case Release(name):
                 if self._allocator.begin_release(action):
                     self._spawn(action, name, self._allocator.release(name))

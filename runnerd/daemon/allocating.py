@@ -1,10 +1,12 @@
-"""Carrying out Request and Release."""
+"""Carrying out Request, Equip and Release."""
 
+import asyncio
 import contextlib
 from collections.abc import Mapping
 
 import structlog
 
+from runnerd.agent import messages
 from runnerd.backends.protocol import Backend, BackendError, Rejected
 from runnerd.config.settings import Config
 from runnerd.daemon import exposure, specs
@@ -13,7 +15,7 @@ from runnerd.daemon.stock import Stock, StockError
 from runnerd.github.errors import GitHubError
 from runnerd.link.channel import LinkError
 from runnerd.link.link import RelayError
-from runnerd.model import Allocation, AllocationState, Fault, Presence, Release, pool_key
+from runnerd.model import Allocation, AllocationState, Fault, Presence, Release, Request, pool_key
 from runnerd.store.records import StoreError
 from runnerd.text import one_line
 
@@ -31,23 +33,21 @@ class Allocator:
         self._backends = backends
         self._stock = stock
 
+    def add(self, request: Request) -> Allocation:
+        backend = self._backends[self._config.pools[request.pool].backend]
+        return self._records.add_allocation(request, equipped=not backend.makes_machines)
+
     async def request(self, allocation: Allocation) -> None:
         name, records = allocation.name, self._records
-        pool = self._config.pools[allocation.pool]
         backend = self._backends[allocation.backend]
-        machine = backend.machine(allocation)
-
-        def say(reason: str) -> None:
-            records.change_allocation(name, reason=reason)
-
         try:
-            await exposure.check(self._config, pool, machine)
-            spec = await specs.prepare(self._config, allocation, machine, self._stock, say)
+            spec = await self._prepare(allocation) if allocation.equipped else None
             if name not in records.store.allocations:  # withdrawn while its image was pulled
                 return None
             records.change_allocation(name, submitted=True, reason="")
             await records.store.flush()
-            await machine.open_mailbox(spec)
+            if spec:
+                await backend.machine(allocation).open_mailbox(spec)
         except exposure.Exposed as error:
             return self._reject(allocation, Fault.REFUSED, str(error))
         except (StockError, RelayError) as error:
@@ -56,7 +56,7 @@ class Allocator:
             return self._reject(allocation, Fault.UNAVAILABLE, str(error))
 
         try:
-            handle = await backend.request(allocation, pool)
+            handle = await backend.request(allocation, self._config.pools[allocation.pool])
         except Rejected as error:
             return self._reject(allocation, error.fault, str(error))
         except (BackendError, LinkError, RelayError) as error:
@@ -70,11 +70,32 @@ class Allocator:
             pool_key(allocation.pool, allocation.host), Fault.UNAVAILABLE, Fault.REFUSED
         )
 
+    async def equip(self, allocation: Allocation) -> None:
+        name, records = allocation.name, self._records
+        try:
+            machine = self._backends[allocation.backend].machine(allocation)
+            async with asyncio.timeout(self._config.pools[allocation.pool].ready_timeout):
+                await machine.open_mailbox(await self._prepare(allocation))
+                await machine.start_agent(name)
+        except (exposure.Exposed, StockError, RelayError, TimeoutError) as error:
+            reason = str(error) or "its VM was not prepared within ready_timeout"
+            records.change_allocation(name, finished=True, failed=True, reason=reason)
+        except (BackendError, LinkError, GitHubError) as error:
+            records.postpone(name, str(error))
+        else:
+            records.change_allocation(name, equipped=True, attempts=0, problem="")
+
+    async def _prepare(self, allocation: Allocation) -> messages.Spec:
+        def say(reason: str) -> None:
+            self._records.change_allocation(allocation.name, reason=reason)
+
+        machine = self._backends[allocation.backend].machine(allocation)
+        await exposure.check(self._config, self._config.pools[allocation.pool], machine)
+        return await specs.prepare(self._config, allocation, machine, self._stock, say)
+
     def _reject(self, allocation: Allocation, fault: Fault, reason: str) -> None:
         """The backend holds nothing. The planner's Release will clear away the rest."""
-        self._records.note_trouble(
-            pool_key(allocation.pool, allocation.host), fault, reason, allocation.created_at
-        )
+        self._records.note_refusal(allocation, fault, reason)
         self._records.change_allocation(
             allocation.name, presence=Presence.GONE, finished=True, reason=reason
         )
@@ -99,10 +120,15 @@ class Allocator:
         try:
             ending = await backend.release(allocation)
             reason = ending.reason or allocation.reason
-            machine = backend.machine(allocation)
-            if allocation.failed and not allocation.node:  # its agent never got to say why
-                reason = ": ".join(filter(None, [reason, one_line(await machine.agent_log(name))]))
-            leftover = await machine.remove_files(name)
+            leftover = ""
+            if not backend.makes_machines:
+                machine = backend.machine(allocation)
+                if allocation.failed and not allocation.node:  # its agent never got to say why
+                    last_words = one_line(await machine.agent_log(name))
+                    reason = ": ".join(filter(None, [reason, last_words]))
+                if ending.lost:
+                    self._records.change_allocation(name, lost=True)
+                leftover = await machine.remove_files(name)
         except (BackendError, LinkError, RelayError) as error:
             return self._records.postpone(name, str(error))
         if leftover:
@@ -111,6 +137,10 @@ class Allocator:
             log.error("remove this by hand", name=name, reason=leftover)
         if allocation.failed or ending.failed:
             self._records.note_launch(allocation, reason)
+        if allocation.lost or ending.lost:
+            self._records.note_losses(allocation, reason)
+        if allocation.running_at:  # the quota that it held is free again
+            self._records.clear_trouble(pool_key(allocation.pool, ""), Fault.QUOTA)
         return self._end(name, reason)
 
     def _end(self, name: str, reason: str) -> None:

@@ -17,15 +17,17 @@ from runnerd.daemon import status, sweeps, tracking
 from runnerd.daemon.actions import Actions
 from runnerd.daemon.allocating import Allocator
 from runnerd.daemon.chores import Chore
-from runnerd.daemon.fleet import Fleet, MakeMachine
+from runnerd.daemon.fleet import Fleet, MachineKind
 from runnerd.daemon.records import Records
 from runnerd.daemon.registering import Registrar
+from runnerd.daemon.reruns import Reruns
 from runnerd.daemon.stock import Stock
 from runnerd.github.client import Client
 from runnerd.github.errors import GitHubError, Refused
 from runnerd.github.finder import Finder
 from runnerd.github.ledger import Ledger
 from runnerd.github.runners import Runners
+from runnerd.github.runs import Runs
 from runnerd.link.machine import Machine
 from runnerd.model import HISTORY, Action, Allocation, Fault, Job, Release, Request, scope_key
 from runnerd.planner import Plan, Snapshot, backoff, plan
@@ -50,7 +52,7 @@ class Core:
         store: Store,
         client: Client,
         publish: Callable[[], Awaitable[None]],
-        make_machine: MakeMachine = Machine,
+        machine_kind: MachineKind = Machine,
     ) -> None:
         """`publish` is awaited after each save."""
         self._config = config
@@ -73,16 +75,18 @@ class Core:
         self._fleet = Fleet(
             config,
             records,
-            make_machine,
+            machine_kind,
             lambda: self.actions.working,
             wake,
             self.finder.identify_job,
         )
         backends = self._fleet.backends
+        self._reruns = Reruns(config, records, Runs(client))
         self.actions: Actions = Actions(
             records,
             Allocator(config, records, backends, self._stock),
             Registrar(config, records, backends, self._stock, self._github),
+            self._reruns,
             self._on_action_done,
         )
 
@@ -113,7 +117,7 @@ class Core:
         return ""
 
     def links(self) -> list[Coroutine[Any, Any, None]]:
-        return [machine.run() for machine in self._fleet.machines.values()]
+        return [backend.run() for backend in self._fleet.backends.values()]
 
     def workers(self) -> list[Coroutine[Any, Any, None]]:
         return [self._passes.run(), *(self.finder.settle_doubts() for _ in range(_DOUBTS_AT_ONCE))]
@@ -127,6 +131,7 @@ class Core:
             yield sweep, _HOUR
         yield from self._fleet.chores()
         yield self._saving, _MINUTE
+        yield Chore("re-run", self._reruns.settle), min(self._config.github.poll_interval, _MINUTE)
         yield self._refreshing, _HOUR
         yield Chore("forget", self._forget), _HOUR
         if periods := self._records.meter.periods.values():
@@ -145,7 +150,7 @@ class Core:
             troubles=self._store.troubles,
             standings=self._store.standings,
             unreachable=self._fleet.unreachable,
-            unsurveyed=self._fleet.unsurveyed,
+            unsurveyed=self._fleet.surveys.missing,
             inventories=self._fleet.inventories,
             working=self.actions.working,
             spent=self._records.meter.spent,
@@ -161,8 +166,10 @@ class Core:
         took = time.monotonic() - began
         if decided.actions or decided.reasons != self._plan.reasons or self._store.has_unsaved:
             self._saving.wake()
-        for pool in decided.closed.keys() - self._plan.closed.keys():
-            log.warning(decided.closed[pool])
+        for pool in decided.limited.keys() - self._plan.limited.keys():
+            log.warning(decided.limited[pool])
+        for job_id in decided.overdue.keys() - self._plan.overdue.keys():
+            log.warning(decided.overdue[job_id], job=job_id, reason=decided.reasons[job_id])
         self._plan = decided
         for action in decided.actions:
             self.actions.start(action)
@@ -183,7 +190,9 @@ class Core:
         self.wake()
 
     async def _sweep(self, scope: str) -> None:
-        await self._fleet.surveyed.wait()  # so that runners with a living agent are on record
+        await (
+            self._fleet.surveys.all_tried.wait()
+        )  # so that runners with a living agent are on record
         with contextlib.suppress(GitHubError):  # polling reports that
             while await sweeps.adopt_registrations(self._records, self._github, scope):  # noqa: ASYNC110
                 await asyncio.sleep(_MINUTE)
@@ -205,12 +214,11 @@ class Core:
         self.wake()
 
     def status(self) -> dict[str, Any]:
-        problems = [*self._fleet.problems.values(), self._save_problem]
+        problems = [*self._fleet.all_problems(), self._save_problem]
         problems += self._stock.outdated(self._fleet.runner_versions)
         if not self._store.is_ours():
             problems.append("state_dir does not answer, so nothing is started or ended")
-        ended = self._store.recently_ended
-        return status.describe(self._snapshot(), self._plan, problems, ended, time.time())
+        return status.describe(self._snapshot(), self._plan, problems, self._store, time.time())
 
     async def save(self) -> float:
         began = time.monotonic()

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import json
-import os
 import signal
 from collections.abc import AsyncIterator, Coroutine, Iterable
 from datetime import UTC
@@ -15,12 +14,9 @@ from apscheduler.schedulers.asyncio import AsyncIOScheduler
 
 from runnerd.config.settings import Config
 from runnerd.daemon import control, systemd
-from runnerd.daemon.chores import Chore
 from runnerd.daemon.core import Core
-from runnerd.github.client import Client
+from runnerd.daemon.home import Home, moving_in
 from runnerd.planner.routing import overlaps
-from runnerd.store import owner
-from runnerd.store.records import Store
 
 log = structlog.get_logger()
 
@@ -42,33 +38,19 @@ async def serve(config: Config, seconds: float | None) -> None:
 @contextlib.asynccontextmanager
 async def running(config: Config) -> AsyncIterator[Core]:
     """Raises ConfigError or StoreError if it cannot start. Leaving it leaves jobs running."""
-    async with contextlib.AsyncExitStack() as stack:
-        # Nothing else runs yet, so these few file operations may block.
-        ownership = owner.Ownership(config.state_dir)
-        stack.callback(ownership.give_up)
-        installation = config.installation or owner.installation_id(config.state_dir)
-        store = Store(config.state_dir / "runnerd.db", ownership.is_certain)
-        await store.open()
-        stack.push_async_callback(store.close)
-        client = stack.enter_context(contextlib.closing(Client(config.github)))
-        daemon = _Daemon(config, installation, ownership, store, client)
+    async with moving_in(config) as home, contextlib.AsyncExitStack() as stack:
+        daemon = _Daemon(config, home)
         await daemon.start(stack)
         yield daemon.core
 
 
 class _Daemon:
-    def __init__(
-        self,
-        config: Config,
-        installation: str,
-        ownership: owner.Ownership,
-        store: Store,
-        client: Client,
-    ) -> None:
-        self.core = Core(config, installation, store, client, self._write_snapshot)
+    def __init__(self, config: Config, home: Home) -> None:
+        self.core = Core(config, home.installation, home.store, home.client, self._write_snapshot)
+        home.on_regained = self.core.wake
         self._config = config
-        self._installation = installation
-        self._ownership = ownership
+        self._installation = home.installation
+        self._ownership = home.ownership
 
     async def start(self, stack: contextlib.AsyncExitStack) -> None:
         """Whatever starts here is stopped, in reverse, when `stack` closes."""
@@ -93,7 +75,7 @@ class _Daemon:
         keep(core.workers())
         # That executor calls a job in place. Ours only set an event, and need no task or thread.
         scheduler = AsyncIOScheduler(timezone=UTC, executors={"default": DebugExecutor()})
-        for chore, seconds in (*core.chores(), (Chore("heartbeat", self._beat), owner.HEARTBEAT)):
+        for chore, seconds in core.chores():
             keep([chore.run()])
             scheduler.add_job(chore.wake, "interval", seconds=seconds, misfire_grace_time=None)
         scheduler.start()
@@ -110,20 +92,14 @@ class _Daemon:
                 f"runners of pool {accelerated} can take the jobs of pool {plain}; "
                 f"give {plain} and its jobs a label of their own, such as cpu"
             )
+        for name, pool in self._config.pools.items():
+            if pool.reuse_timeout and not pool.reuse_time:
+                log.warning(f"pool {name} has allow_forks or allow_events, so it reuses nothing")
         if systemd.ends_at_logout():
             log.warning("this service ends when you log out; run: loginctl enable-linger")
         pools = ",".join(self._config.pools)
         log.info("runnerd is running", installation=self._installation, pools=pools)
         systemd.notify("READY=1")
-
-    async def _beat(self) -> None:
-        was_certain = self._ownership.is_certain()
-        with contextlib.suppress(OSError):  # we stop acting by ourselves if that lasts
-            if not await asyncio.to_thread(self._ownership.beat):
-                log.error("another daemon has taken over state_dir, or it was removed; stopping")
-                os._exit(1)  # even closing the database would write to it
-        if not was_certain:
-            self.core.wake()
 
     async def _write_snapshot(self) -> None:
         if self._ownership.is_certain():

@@ -1,9 +1,7 @@
 """The configured backends, their machines, and keeping an eye on what is on them."""
 
-import asyncio
 import contextlib
 import functools
-import math
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 
@@ -11,11 +9,12 @@ import structlog
 
 from runnerd import backends
 from runnerd.agent import messages
-from runnerd.backends.protocol import Backend
+from runnerd.config.backends import BackendBase
 from runnerd.config.settings import Config
 from runnerd.daemon import sweeps, tracking
 from runnerd.daemon.chores import Chore
 from runnerd.daemon.records import Records
+from runnerd.daemon.surveys import Surveys
 from runnerd.link.channel import LinkError
 from runnerd.link.link import RelayError
 from runnerd.link.machine import Machine
@@ -26,10 +25,8 @@ log = structlog.get_logger()
 # Long enough after a request for Slurm's scheduler to have a reason, if it has to wait.
 _FIRST_LOOK = 3.0
 _TIDY_INTERVAL = 600.0
-_SURVEY_INTERVAL = 3600.0
-_SURVEY_PATIENCE = 10.0
 
-MakeMachine = Callable[..., Machine]
+MachineKind = Callable[..., Machine]
 
 
 class Fleet:
@@ -39,37 +36,40 @@ class Fleet:
         self,
         config: Config,
         records: Records,
-        make_machine: MakeMachine,
+        machine_kind: MachineKind,
         working: Callable[[], Collection[str]],
         wake: Callable[[], None],
         on_job_taken: Callable[[str, str, int], None],
     ) -> None:
-        self.machines: dict[Place, Machine] = {}
-        self.backends: dict[str, Backend] = {}
         self.inventories: dict[Place, Inventory] = {}
         self.problems: dict[Place, str] = {}  # why its last observation failed
+        self._warnings: dict[Place, list[str]] = {}
         self.runner_versions: dict[str, str] = {}  # the last seen, by backend
-        self.surveyed = asyncio.Event()  # every place has been searched for orphans, or tried
-        self._surveyed_at: dict[Place, float] = {}
-        self._tried: set[Place] = set()
-        self._observers: dict[Place, Chore] = {}
+        self.surveys = Surveys(config.places, wake)
         self._config = config
         self._records = records
         self._working = working
         self._wake = wake
         self._on_job_taken = on_job_taken
-        for name, backend in config.backends.items():
-            own = {}
-            for host, target in backend.targets.items():
-                place = (name, host)
-                changed = functools.partial(self._on_machine_change, place)
-                machine = make_machine(target, backend, config.state_dir, self._on_report, changed)
-                own[host] = self.machines[place] = machine
-                observe = functools.partial(self._observe, place)
-                self._observers[place] = Chore(f"observe {name} {host}", observe)
-            self.backends[name] = backends.create(
-                backend, own, (p for p in config.pools.values() if p.backend == name)
-            )
+        self._observers = {
+            place: Chore(f"observe {place[0]} {place[1]}", functools.partial(self.observe, place))
+            for place in config.places
+        }
+
+        def make(backend: str, target: str, settings: BackendBase, host: str) -> Machine:
+            changed = functools.partial(self._on_machine_change, (backend, host))
+            return machine_kind(target, settings, config.state_dir, self._on_report, changed)
+
+        installation = records.names.installation
+        self.backends = {
+            name: backends.create(config, name, installation, functools.partial(make, name))
+            for name in config.backends
+        }
+        self.machines = {
+            (name, host): machine
+            for name, backend in self.backends.items()
+            for host, machine in backend.machines.items()
+        }
 
     def adopt(self) -> None:
         """What an earlier daemon saw counts for nothing until we have looked ourselves."""
@@ -80,25 +80,21 @@ class Fleet:
                 machine.adopt(allocation.name)
 
     def chores(self) -> Iterator[tuple[Chore, float]]:
-        keeps = [pool.keep_failed_workspace for pool in self._config.pools.values()]
         for place, observer in self._observers.items():
             yield observer, self._config.backends[place[0]].poll_interval
-            tidy = Chore("tidy", functools.partial(self._tidy, self.machines[place]))
+        keeps = [pool.keep_failed_workspace for pool in self._config.pools.values()]
+        for machine in self.machines.values():
+            tidy = Chore("tidy", functools.partial(self._tidy, machine))
             yield tidy, min([_TIDY_INTERVAL, *filter(None, keeps)])
 
     @property
-    def unsurveyed(self) -> set[Place]:
-        return self.machines.keys() - self._surveyed_at.keys()
-
-    @property
     def unreachable(self) -> dict[Place, str]:
-        """A place that cannot be searched, or is slow to answer at first, holds no other back."""
         down = {key: machine.problem for key, machine in self.machines.items() if machine.problem}
-        for place in self.unsurveyed & self._tried:
-            down.setdefault(
-                place, self.problems.get(place) or f"connecting to {place[1] or place[0]}"
-            )
-        return down
+        return self.surveys.overdue | down
+
+    def all_problems(self) -> list[str]:
+        warnings = [warning for some in self._warnings.values() for warning in some]
+        return list(filter(None, [*self.unreachable.values(), *self.problems.values(), *warnings]))
 
     def observe_soon(self, place: Place) -> None:
         self._observers[place].wake_in(_FIRST_LOOK)
@@ -112,56 +108,58 @@ class Fleet:
             self._on_job_taken(runner.name, report.repository, runner.run_id)
 
     def _on_machine_change(self, place: Place) -> None:
-        self._observers[place].wake()
+        if place in self.machines:  # a VM's link is made by the very observation
+            self._observers[place].wake()
         self._wake()
 
     def _allocations(self, place: Place) -> list[Allocation]:
         return [a for a in self._records.store.allocations.values() if a.place == place]
 
-    async def _observe(self, place: Place) -> float:
-        name, host = place
-        if not await self._survey(place):
+    async def observe(self, place: Place) -> float:
+        backend = self.backends[place[0]]
+        if backend.makes_machines and self.surveys.is_due(place, sweeps.VM_SURVEY_INTERVAL):
+            with self.surveys.under_way(place):
+                seen = await self._look(place, with_inventory=True)
+                self.surveys.note(place, "" if seen else self.problems[place])
+            return backend.rest
+        if self.surveys.is_due(place, sweeps.SURVEY_INTERVAL):
+            with self.surveys.under_way(place):
+                self.surveys.note(place, await self._search_mailboxes(place))
+        if place in self.surveys.missing:
             return 0
+        seen = await self._look(place, self._config.leases_gpus_on(place))
+        return 0 if seen is None else backend.rest
+
+    async def _search_mailboxes(self, place: Place) -> str:
+        try:
+            await sweeps.adopt_mailboxes(self._config, self._records, place, self.machines[place])
+        except (LinkError, RelayError) as error:
+            return str(error)
+        return ""
+
+    async def _look(self, place: Place, with_inventory: bool) -> bool | None:
+        """Whether all could be seen. None if there was nothing to look for."""
+        name, host = place
         before = self._allocations(place)
         # A request that is under way may not have arrived yet.
         asked = [a for a in before if a.submitted and a.name not in self._working()]
-        with_inventory = self._config.leases_gpus_on(place)
         if not asked and not with_inventory:
             self.problems.pop(place, None)
-            return 0
+            return None
         observation = await self.backends[name].observe(host, asked, with_inventory)
         tracking.apply_observation(self._records, asked, observation)
         known = {allocation.name for allocation in before}  # one may have ended meanwhile
-        strays = {n: handle for n, handle in observation.waiting.items() if n not in known}
+        strays = {n: stray for n, stray in observation.strays.items() if n not in known}
         sweeps.adopt_strays(self._config, self._records, place, strays)
+        if with_inventory and self.backends[name].makes_machines:
+            self._warnings[place] = observation.warnings
         if observation.inventory:
             self._note_inventory(place, observation.inventory, before + self._allocations(place))
         news = observation.problem not in ("", self.problems.get(place))
-        if news and not self.machines[place].problem:
+        if news and place not in self.unreachable:
             log.warning("cannot see allocations", backend=name, reason=observation.problem)
         self.problems[place] = observation.problem
-        return self.backends[name].rest
-
-    async def _survey(self, place: Place) -> bool:
-        """False until one has succeeded."""
-        if self._records.now() < self._surveyed_at.get(place, -math.inf) + _SURVEY_INTERVAL:
-            return True
-        impatience = asyncio.get_running_loop().call_later(_SURVEY_PATIENCE, self._note_try, place)
-        try:
-            await sweeps.adopt_mailboxes(self._config, self._records, place, self.machines[place])
-            self._surveyed_at[place] = self._records.now()
-        except (LinkError, RelayError) as error:
-            self.problems[place] = str(error)
-        finally:
-            impatience.cancel()
-        self._note_try(place)
-        return place in self._surveyed_at
-
-    def _note_try(self, place: Place) -> None:
-        self._tried.add(place)
-        if self._tried == self.machines.keys():
-            self.surveyed.set()
-        self._wake()
+        return not observation.problem
 
     def _note_inventory(self, place: Place, seen: Inventory, ours: list[Allocation]) -> None:
         # Our own job must not make a GPU look used after its end. The next agent checks anyway.

@@ -22,9 +22,10 @@ class Meter:
     def add(self, ended: Iterable[Allocation], now: float) -> None:
         for allocation in ended:
             holds = self._holds.get(allocation.pool)
-            began, end = allocation.held_since, allocation.ended_at
-            if holds is not None and began and end and allocation.name not in holds:
-                hold = holds[allocation.name] = _Hold(began, end, allocation.gpus)
+            if holds is not None and allocation.held_since and allocation.name not in holds:
+                length = allocation.held_for(now)
+                end = min(allocation.held_since + length, allocation.ended_at or now)
+                hold = holds[allocation.name] = _Hold(end - length, end, allocation.gpus)
                 cost = _within(hold, now - self.periods[allocation.pool])
                 self.spent[allocation.pool] = self.spent.get(allocation.pool, 0) + cost
 

@@ -8,6 +8,7 @@ class Names:
     """INSTALLATION.POOL.RANDOM for an allocation, and .NUMBER after that for its runners."""
 
     def __init__(self, installation: str) -> None:
+        self.installation = installation
         self.prefix = f"{installation}."
         self._pattern = re.compile(
             rf"({re.escape(self.prefix)}([a-z0-9_.-]+)\.[0-9a-f]{{8}})(\.\d{{1,3}})?"

@@ -14,6 +14,7 @@ from runnerd.model import (
     Allocation,
     AllocationState,
     Fault,
+    Loss,
     Request,
     Runner,
     Standing,
@@ -53,7 +54,7 @@ class Records:
         log.info("found without a record", name=record.name)
         self._put(record, None)
 
-    def add_allocation(self, request: Request) -> Allocation:
+    def add_allocation(self, request: Request, equipped: bool) -> Allocation:
         pool_name = request.pool
         pool = self._config.pools[pool_name]
         allocation = Allocation(
@@ -70,6 +71,7 @@ class Records:
             leases=request.leases,
             whole_host=pool.gpus == "all",
             avoid=request.avoid,
+            equipped=equipped,
         )
         self._put(allocation, None)
         return allocation
@@ -104,9 +106,31 @@ class Records:
             name, exited=True, registered=registered, reason=runner.reason if ours else reason
         )
 
-    def note_hardware_gone(self, allocation: str, reason: str) -> None:
-        for runner in [r for r in self.store.runners.values() if r.allocation == allocation]:
+    def runners_on(self, allocation: str) -> list[Runner]:
+        return [runner for runner in self.store.runners.values() if runner.allocation == allocation]
+
+    def note_hardware_gone(self, allocation: str, reason: str, suddenly: bool = False) -> None:
+        for runner in self.runners_on(allocation):
+            if suddenly and runner.busy_at is not None and not runner.exited:
+                self.change_runner(runner.name, cut_short=True)
             self.note_exit(runner.name, reason)
+
+    def note_losses(self, allocation: Allocation, cause: str) -> None:
+        """Its hardware was preempted or lost."""
+        pool = self._config.pools.get(allocation.pool)
+        for runner in self.runners_on(allocation.name):
+            if runner.cut_short:
+                self.change_runner(runner.name, reason=f"its job was lost: {cause}")
+                if pool and pool.rerun_preempted and runner.run_id and runner.repository:
+                    where = (runner.pool, runner.repository, runner.run_id)
+                    self.store.put(
+                        Loss(runner.name, *where, self.now(), cause, allocation.unwatched)
+                    )
+
+    def note_refusal(self, allocation: Allocation, fault: Fault, reason: str) -> None:
+        """Of a request. Quota is the account's, so that holds the pool back everywhere."""
+        host = "" if fault is Fault.QUOTA else allocation.host
+        self.note_trouble(pool_key(allocation.pool, host), fault, reason, allocation.created_at)
 
     def postpone(self, name: str, problem: str) -> None:
         """An action on an allocation or a runner failed, and will be planned again."""
@@ -120,11 +144,13 @@ class Records:
                 replace(record, attempts=attempts, problem=problem, retry_at=retry_at), record
             )
 
-    def note_trouble(self, key: str, fault: Fault, reason: str, began: float) -> None:
+    def note_trouble(
+        self, key: str, fault: Fault, reason: str, began: float, quietly: bool = False
+    ) -> None:
         before = self.store.troubles.get(key)
         trouble = backoff.after_failure(before, key, fault, reason, began=began, now=self.now())
         self.store.put(replace(trouble, settings=self._settings.get(key, "")))
-        if before is None or before.reason != reason:
+        if not quietly and (before is None or before.reason != reason):
             wait = span(trouble.retry_at - self.now())
             log.error(f"{key} is held back", reason=reason, retry_in=wait)
         self._wake()
@@ -154,7 +180,12 @@ class Records:
     def forgive(self) -> None:
         """At start: someone may have mended things. Only what costs GPU time to try waits on."""
         for key, trouble in list(self.store.troubles.items()):
-            is_free = trouble.fault in (Fault.UNAVAILABLE, Fault.REFUSED)
+            is_free = trouble.fault in (
+                Fault.UNAVAILABLE,
+                Fault.NO_CAPACITY,
+                Fault.QUOTA,
+                Fault.REFUSED,
+            )
             if is_free or trouble.settings != self._settings.get(key, ""):
                 self.store.clear_trouble(key)
         for name, settings in self._config.digests.items():

@@ -47,7 +47,7 @@ async def prepare(
         idle_timeout=pool.idle_timeout,
         job_timeout=pool.job_timeout,
         start_window=pool.start_window,
-        env=_proxy_variables(pool) | pool.env,
+        env=_proxy_variables(pool) | pool.env | dict(allocation.env),
         container=container,
         job_containers=job_containers,
         backend=allocation.backend,
@@ -69,7 +69,7 @@ async def prepare(
 def _engine(pool: Pool, settings: Container | JobContainers) -> messages.Container:
     return messages.Container(
         settings.engine,
-        settings.gpu or ("auto" if pool.has_accelerators else "none"),
+        settings.gpu or ("auto" if pool.has_gpus else "none"),
         list(settings.args),
         pull_args=list(settings.pull_args),
         pull_interval=settings.pull_interval or 0,

@@ -11,28 +11,33 @@ from runnerd import __version__
 from runnerd.config.backends import HostsBackend
 from runnerd.model import (
     Allocation,
+    Fault,
     Gpu,
     Inventory,
     Job,
     JobState,
+    Loss,
     Presence,
     Runner,
     gpu_key,
     host_key,
     pool_key,
     quarantined_nodes,
+    run_key,
     scope_key,
 )
 from runnerd.planner import Plan, Snapshot
+from runnerd.store.records import Store
 
 _SHORT_WAIT = 61.0
+_DAY = 86400.0
 
 
 def describe(
     snapshot: Snapshot,
     plan: Plan,
     other_problems: Iterable[str],
-    ended: Iterable[Allocation | Runner],
+    store: Store,
     now: float,
 ) -> dict[str, Any]:
     reasons = plan.reasons
@@ -47,7 +52,7 @@ def describe(
         "pools": [_pool(snapshot, plan, name, counts[name]) for name in snapshot.config.pools],
         "hosts": list(_hosts(snapshot, now)),
         "jobs": [
-            _job(job, reasons.get(job.id, ""))
+            _job(snapshot, plan, job)
             for job in sorted(ours, key=lambda job: (job.created_at, job.id))
             if job.state is not JobState.COMPLETED
         ],
@@ -57,8 +62,9 @@ def describe(
             {"kind": "allocation", **_allocation(record)}
             if isinstance(record, Allocation)
             else {"kind": "runner", **_runner(record)}
-            for record in ended
+            for record in store.recently_ended
         ],
+        "reruns": [_rerun(loss) for loss in store.losses.values() if _is_news(loss, now)],
     }
 
 
@@ -68,7 +74,6 @@ def _problems(snapshot: Snapshot, other_problems: Iterable[str]) -> list[str]:
     problems = [
         *(queue.problem for queue in snapshot.queues.values()),
         *(trouble.reason for trouble in troubles if trouble),
-        *snapshot.unreachable.values(),
         *other_problems,
         *(
             f"{host or name} left the config with allocations; put it back"
@@ -83,12 +88,15 @@ def _pool(snapshot: Snapshot, plan: Plan, name: str, allocations: int) -> dict[s
     places = snapshot.config.places_of(pool)
     down = [snapshot.unreachable.get((pool.backend, host), "") for host in places]
     troubles = [snapshot.troubles.get(pool_key(name, host)) for host in places]
-    trouble = next(filter(None, troubles), None)
-    if name in plan.closed:
-        state, reason = "paused", plan.closed[name]
+    if everywhere := snapshot.troubles.get(pool_key(name, "")):
+        troubles = [everywhere] * len(places)
+    trouble = min(filter(None, troubles), key=lambda trouble: trouble.retry_at, default=None)
+    if reason := plan.closed.get(name) or plan.limited.get(name, ""):
+        state = "paused"
     elif trouble and all(one or other for one, other in zip(troubles, down, strict=True)):
-        state = "paused" if trouble.retry_at - trouble.failed_at > _SHORT_WAIT else "retrying"
-        reason = trouble.reason
+        is_long = trouble.retry_at - trouble.failed_at > _SHORT_WAIT
+        state = "paused" if is_long and trouble.fault is not Fault.NO_CAPACITY else "retrying"
+        reason = "; ".join(dict.fromkeys(one.reason for one in troubles if one))
     elif all(down):
         state, reason = "unreachable", "; ".join(down)
     else:
@@ -98,6 +106,7 @@ def _pool(snapshot: Snapshot, plan: Plan, name: str, allocations: int) -> dict[s
         "name": name,
         "state": state,
         "reason": reason,
+        "fault": trouble.fault if trouble else None,
         "backend": pool.backend,
         "labels": list(pool.labels),
         "allocations": allocations,
@@ -159,12 +168,36 @@ def _reason(record: Allocation | Runner) -> str:
     return "; ".join(filter(None, [record.reason, record.problem if stuck else ""]))
 
 
-def _job(job: Job, reason: str) -> dict[str, Any]:
+def _is_news(loss: Loss, now: float) -> bool:
+    return loss.is_open or now < loss.created_at + _DAY
+
+
+def _rerun(loss: Loss) -> dict[str, Any]:
+    return {
+        "name": loss.name,
+        "state": loss.state,
+        "reason": loss.reason or ("its run has not finished" if loss.is_open else ""),
+        "cause": loss.cause,
+        "repository": loss.repository,
+        "run_id": loss.run_id,
+        "job": loss.job or None,
+        "created_at": _time(loss.created_at),
+    }
+
+
+def _job(snapshot: Snapshot, plan: Plan, job: Job) -> dict[str, Any]:
+    reason = plan.reasons.get(job.id, "")
+    if overdue := plan.overdue.get(job.id):
+        cancelling = snapshot.troubles.get(run_key(job.run_id))
+        reason = f"{overdue}: {reason}" + (
+            f"; of its run: {cancelling.reason}" if cancelling else ""
+        )
     return {
         "id": job.id,
         "name": job.name,
         "state": job.state,
         "reason": "" if job.state is JobState.IN_PROGRESS else reason,
+        "overdue": bool(overdue),
         "repository": job.repository,
         "run_id": job.run_id,
         "labels": sorted(job.labels),

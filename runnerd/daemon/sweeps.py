@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from runnerd.agent import messages
+from runnerd.backends.protocol import Stray
 from runnerd.config.settings import Config
 from runnerd.daemon import tracking
 from runnerd.daemon.records import Records
@@ -17,6 +18,8 @@ from runnerd.model import Allocation, AllocationState, Place, Runner, RunnerStat
 
 # A mistake of ours, or of GitHub's list, should not be able to do much at once.
 MAX_RUNNERS_PER_SWEEP = 20
+SURVEY_INTERVAL = 3600.0
+VM_SURVEY_INTERVAL = 300.0  # no deadline of its agent's ends a VM's bill
 
 
 async def adopt_mailboxes(config: Config, records: Records, place: Place, machine: Machine) -> None:
@@ -37,12 +40,14 @@ async def adopt_mailboxes(config: Config, records: Records, place: Place, machin
 
 
 def adopt_strays(
-    config: Config, records: Records, place: Place, handles: Mapping[str, str]
+    config: Config, records: Records, place: Place, strays: Mapping[str, Stray]
 ) -> None:
-    """Requests that turned up after we gave up on them. They have no mailbox to start from."""
-    for name, handle in handles.items():
-        if orphan := _orphan(config, records, name, place, None):
-            records.adopt(replace(orphan, handle=handle))
+    """Requests that turned up after we gave up on them, and VMs whose records were lost."""
+    for name, stray in strays.items():
+        if orphan := _orphan(config, records, name, place, stray.spec):
+            records.adopt(replace(orphan, handle=stray.handle))
+            if stray.report:
+                tracking.apply_report(records, name, stray.report)
 
 
 def _orphan(

@@ -31,7 +31,7 @@ def apply_report(records: Records, name: str, report: messages.Report) -> None:
     allocation = records.store.allocations.get(name)
     if allocation is None:
         return
-    records.change_allocation(name, node=report.node, arch=report.arch)
+    records.change_allocation(name, node=report.node, arch=report.arch, lasted=report.lasted)
     if allocation.state in _WAITING and report.state != messages.EXITED:
         records.change_allocation(
             name,
@@ -39,9 +39,11 @@ def apply_report(records: Records, name: str, report: messages.Report) -> None:
             reason="",
             ready_at=records.now(),
             expected_start=None,
+            equipped=True,
         )
         for key in _hardware_keys(allocation, report.node):  # it has passed its probe
             records.clear_trouble(key, *Fault)
+        records.clear_trouble(pool_key(allocation.pool, allocation.host), Fault.NO_CAPACITY)
     if report.runner:
         _adopt_runner(records, name, report)
     runner = records.store.runners.get(report.runner)
@@ -101,7 +103,10 @@ def _apply_to_runner(records: Records, runner: Runner, report: messages.Report) 
         records.change_allocation(runner.allocation, connected=True)
     if report.took_job:
         note_busy(records, name, report.repository)
-        records.change_runner(name, run_id=report.run_id or None)
+        run_id = report.run_id or runner.run_id
+        records.change_runner(
+            name, run_id=run_id, cut_short=report.cut_short, job_lasted=report.job_lasted
+        )
     elif runner.state in (RunnerState.REGISTERING, RunnerState.STARTING):
         if report.runner_state == messages.IDLE:
             records.change_runner(name, state=RunnerState.IDLE, connected_at=records.now())
@@ -158,7 +163,7 @@ def apply_job(records: Records, job: Job) -> None:
     if runner := records.store.runners.get(job.runner):
         note_busy(records, runner.name, job.repository)
         ended_at = records.now() if job.state is JobState.COMPLETED else None
-        records.change_runner(runner.name, job_id=job.id, job_ended_at=ended_at)
+        records.change_runner(runner.name, job_id=job.id, run_id=job.run_id, job_ended_at=ended_at)
 
 
 def apply_observation(
@@ -176,17 +181,21 @@ def _apply_sighting(records: Records, allocation: Allocation, sighting: Sighting
     handle = allocation.handle or sighting.handle
     records.change_allocation(name, presence=sighting.presence, handle=handle)
     has_last_word = allocation.finished or allocation.state is AllocationState.RELEASING
-    if sighting.presence is Presence.GONE:
-        if not has_last_word:
-            records.change_allocation(
-                name, reason=sighting.reason, interrupted=sighting.interrupted
-            )
-        records.note_hardware_gone(name, sighting.reason)
-    elif sighting.hopeless and allocation.state in _WAITING and not has_last_word:
-        reason = f"its request can never start: {sighting.reason}"
-        key = pool_key(allocation.pool, allocation.host)
-        records.note_trouble(key, Fault.REFUSED, reason, allocation.created_at)
+    refusal = Fault.REFUSED if sighting.hopeless else sighting.fault
+    if refusal and allocation.state in _WAITING and not has_last_word:
+        reason = "its request can never start: " * sighting.hopeless + sighting.reason
+        records.note_refusal(allocation, refusal, reason)
         _finish(records, name, reason, failed=False)
+    elif sighting.presence is Presence.GONE:
+        if not has_last_word or allocation.interrupted:  # the backend knows best who did that
+            records.change_allocation(
+                name,
+                reason=sighting.reason,
+                interrupted=sighting.interrupted or allocation.interrupted,
+                lost=sighting.lost,
+                unwatched=allocation.presence is Presence.UNKNOWN and not has_last_word,
+            )
+        records.note_hardware_gone(name, sighting.reason, suddenly=not has_last_word)
     elif sighting.presence is Presence.PRESENT and allocation.state in _WAITING:
         records.change_allocation(
             name,
@@ -194,4 +203,6 @@ def _apply_sighting(records: Records, allocation: Allocation, sighting: Sighting
             reason=allocation.reason if has_last_word else sighting.reason,
             expected_start=sighting.expected_start,
             running_at=(allocation.running_at or records.now()) if sighting.running else None,
+            reachable=sighting.running and sighting.reachable,
+            env=sighting.env,
         )

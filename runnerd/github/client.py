@@ -36,7 +36,7 @@ class Client:
         self._transport = Transport(config.api_url)
         self._credentials = credentials(config, self._transport)
         self._polls = asyncio.Semaphore(_POLLS_AT_ONCE)
-        self._pages: OrderedDict[str, _Page] = OrderedDict()
+        self._pages: OrderedDict[tuple[str, str], _Page] = OrderedDict()
 
     async def write(
         self, method: str, path: str, owner: str, parse: Callable[[Any], T], body: Any = None
@@ -72,14 +72,15 @@ class Client:
         self._transport.close()
 
     async def _page(self, url: str, owner: str, parse: Callable[[Any], Any], urgent: bool) -> _Page:
-        page = self._pages.get(url)
+        key = (url, parse.__qualname__)  # one address may be read for several things
+        page = self._pages.get(key)
         reply = await self._send("GET", url, owner, urgent, etag=page.etag if page else None)
         if reply.status != 304 or page is None:
             link = _NEXT.search(reply.headers.get("link", ""))
             value = _parsed(reply, url, parse)
             page = _Page(reply.headers.get("etag"), value, link[1] if link else None)
-        self._pages[url] = page
-        self._pages.move_to_end(url)
+        self._pages[key] = page
+        self._pages.move_to_end(key)
         if len(self._pages) > _CACHED_PAGES:
             self._pages.popitem(last=False)
         return page

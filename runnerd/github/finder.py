@@ -5,7 +5,7 @@ import re
 import time
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import structlog
 
@@ -30,6 +30,13 @@ _WEBHOOK_TRUST = 3600.0  # after a delivery, the webhook is taken to work for so
 _DELIVERY_LAG = 3.0
 
 
+class _Look(NamedTuple):
+    """How the last poll of a repository went."""
+
+    listed: bool
+    error: GitHubError | None
+
+
 class Finder:
     def __init__(self, config: Config, client: Client, ledger: Ledger) -> None:
         self.queues = {scope.name: Queue() for scope in config.github.scopes}
@@ -41,6 +48,7 @@ class Finder:
         self._need_jobs: dict[tuple[str, int], bool] = {}  # for each run in `_doubts`
         self._reading: set[int] = set()  # runs whose origin is being read
         self._rota = Rota(config.github.poll_interval)
+        self._looks: dict[str, _Look] = {}
         self._delivered_at = 0.0
 
     def _watches(self, repository: str) -> bool:
@@ -105,21 +113,21 @@ class Finder:
     async def poll(self, scope: Scope) -> bool:
         """False if nothing could be read."""
         began = time.time()
-        listed: set[str] = set()
         try:
             repositories = await self._repositories(scope)
-            if not self.queues[scope.name].problem:  # only a look at all can show that it is over
-                due = self._rota.due(repositories, began)
-                listed, repositories = {*repositories} - {*due}, due
-            errors = await _errors_of(self._poll_repository(name, listed) for name in repositories)
+            due = self._rota.due(repositories, began)
+            await asyncio.gather(*map(self._poll_repository, due))
+            looks = [self._looks.get(name) for name in repositories]
         except GitHubError as error:
-            errors = [error]
+            looks = [_Look(False, error)]
         self._ledger.prune(time.time())
 
         before = self.queues[scope.name]
+        errors = [look.error for look in looks if look and look.error]
+        listed = any(look and look.listed for look in looks)
         # A repository that we may not read has no jobs for us. An outage says nothing, though
         # once we know the queue, one run that cannot be read does not make us forget it.
-        complete = all(isinstance(e, Refused) and e.status != 401 for e in errors)
+        complete = all(looks) and all(isinstance(e, Refused) and e.status != 401 for e in errors)
         queue = self.queues[scope.name] = Queue(
             polled_at=began if complete or (listed and before.polled_at) else before.polled_at,
             problem=str(errors[0]) if errors else "",
@@ -137,10 +145,23 @@ class Finder:
             names += await self._client.get_all(f"/orgs/{org}/repos", org, _active_repositories)
         return list(dict.fromkeys(names))
 
-    async def _poll_repository(self, repository: str, listed: set[str]) -> None:
-        began = time.time()
+    async def _poll_repository(self, repository: str) -> None:
+        began, listed = time.time(), False
         try:
-            runs = await self._unfinished_runs(repository)
+            runs = await self._list_runs(repository)
+            listed = True
+            await self._read_runs(repository, runs)
+        except GitHubError as error:
+            self._looks[repository] = _Look(listed, error)
+            if isinstance(error, Refused) and error.status != 401:  # no quicker look would help
+                self._rota.note_poll(repository, began)
+        else:
+            self._looks[repository] = _Look(True, None)
+            self._rota.note_poll(repository, began)
+
+    async def _list_runs(self, repository: str) -> dict[int, Run]:
+        try:
+            return await self._unfinished_runs(repository)
         except Refused as error:
             if error.status == 401:
                 raise
@@ -151,10 +172,12 @@ class Finder:
                 'check the name, and that the credential has "Actions: read" on it',
                 error.status,
             ) from None
-        listed.add(repository)
+
+    async def _read_runs(self, repository: str, runs: dict[int, Run]) -> None:
         # A run that has left the lists may have finished, or only moved between pages.
         missing = {job.run_id for job in self._ledger.unfinished(repository)} - runs.keys()
-        self._rota.note_poll(repository, began, active=bool(runs or missing))
+        if runs or missing:
+            self._rota.note_activity(repository, time.time())
         reads = (self._read_run(repository, id_, runs.get(id_)) for id_ in [*runs, *missing])
         if errors := await _errors_of(reads):
             raise errors[0]

@@ -19,21 +19,23 @@ class Rota:
     def note_activity(self, repository: str, now: float) -> None:
         self._active_at[repository] = now
 
-    def note_poll(self, repository: str, now: float, active: bool) -> None:
+    def note_poll(self, repository: str, now: float) -> None:
         self._polled_at[repository] = now
-        if active:
-            self.note_activity(repository, now)
 
     def due(self, repositories: Sequence[str], now: float) -> list[str]:
-        """One that has never been read is always due."""
-        quiet = {
-            name: polled_at
-            for name, polled_at in self._polled_at.items()
-            if now > self._active_at.get(name, 0) + _ACTIVE_FOR
-        }
-        own = sorted((name for name in repositories if name in quiet), key=quiet.__getitem__)
-        stretch = min(math.ceil(len(quiet) / _ALWAYS), _MAX_STRETCH)
+        """Of the quiet ones, those that were never polled go first."""
+
+        def is_quiet(name: str) -> bool:
+            return now > self._active_at.get(name, 0) + _ACTIVE_FOR
+
+        def polled_at(name: str) -> float:
+            return self._polled_at.get(name, 0)
+
+        quiet = sorted(filter(is_quiet, repositories), key=polled_at)
+        stretch = min(math.ceil(sum(map(is_quiet, self._polled_at)) / _ALWAYS), _MAX_STRETCH)
         if stretch > 1:
-            own = [name for name in own if now > quiet[name] + (stretch - 0.5) * self._interval]
-        most = max(_ALWAYS, round(_QUIET_PER_MINUTE * self._interval / 60))
-        return [name for name in repositories if name not in quiet] + own[:most]
+            quiet = [
+                name for name in quiet if now > polled_at(name) + (stretch - 0.5) * self._interval
+            ]
+        most = round(_QUIET_PER_MINUTE * min(max(self._interval, 15), 60) / 60)
+        return [name for name in repositories if not is_quiet(name)] + quiet[:most]

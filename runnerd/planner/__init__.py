@@ -4,6 +4,7 @@ A runner takes any job of its scope whose labels it has, so none is ever "for" a
 matches queued jobs to supply afresh and acts on the difference.
 """
 
+from runnerd.model import AllocationState, Equip, Release
 from runnerd.planner import closures, endings
 from runnerd.planner.matching import Matcher
 from runnerd.planner.snapshot import Draft, Plan, Snapshot
@@ -16,4 +17,14 @@ def plan(snapshot: Snapshot, now: float) -> Plan:
     closures.close_pools(draft)
     endings.end_what_is_over(draft)
     Matcher(draft).match()
+    _equip(draft)
     return draft.plan
+
+
+def _equip(draft: Draft) -> None:
+    released = {action.allocation for action in draft.plan.actions if isinstance(action, Release)}
+    for allocation in draft.snapshot.allocations.values():
+        is_bare = allocation.reachable and not allocation.equipped
+        is_wanted = allocation.name not in draft.ending and allocation.name not in released
+        if is_bare and is_wanted and allocation.state is AllocationState.PENDING:
+            draft.act(allocation, Equip(allocation.name))

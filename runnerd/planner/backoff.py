@@ -5,6 +5,8 @@ from runnerd.model import Fault, Trouble
 # The first wait and the longest, in seconds.
 _WAITS = {
     Fault.UNAVAILABLE: (2.0, 60.0),
+    Fault.NO_CAPACITY: (5.0, 300.0),
+    Fault.QUOTA: (120.0, 900.0),
     Fault.BROKEN: (10.0, 900.0),  # each try costs GPU time
     Fault.PASSED_OVER: (300.0, 4 * 3600.0),
     Fault.UNFIT: (300.0, 3600.0),

@@ -11,6 +11,7 @@ from runnerd.model import (
     AllocationState,
     Fault,
     Request,
+    connecting_to,
     pool_key,
     quarantined_nodes,
     scope_key,
@@ -68,7 +69,7 @@ class Capacity:
         With `may_hold`, a large request that does not fit keeps later ones out of its way.
         """
         name, pool = route.pool, self._config.pools[route.pool]
-        if reason := self._draft.plan.closed.get(name):
+        if reason := self._draft.plan.closed.get(name) or self._draft.plan.limited.get(name):
             return Obstacle(reason)
         if reason := self._draft.held_back(scope_key(route.scope)):
             return Obstacle(reason)
@@ -117,7 +118,7 @@ class Capacity:
         snapshot = self._draft.snapshot
         for place in ((pool.backend, host) for host in self._config.places_of(pool)):
             if place in snapshot.unsurveyed and place not in snapshot.unreachable:
-                return f"connecting to {place[1] or place[0]}"
+                return connecting_to(place)
         return ""
 
     def _is_on_probation(self, name: str) -> bool:
@@ -130,12 +131,8 @@ class Capacity:
 
     def _place(self, name: str, pool: Pool, may_hold: bool) -> Request | Obstacle:
         backend = self._config.backends[pool.backend]
-        if not isinstance(backend, HostsBackend):  # it does its own placing
-            if reason := self._objection(name, pool, ""):
-                return Obstacle(reason)
-            nodes = quarantined_nodes(self._draft.snapshot.troubles, pool.backend)
-            avoid = tuple(node for node, trouble in nodes if self._draft.held_back(trouble.name))
-            return Request(name, avoid=avoid)
+        if not isinstance(backend, HostsBackend):
+            return self._ask_anywhere(name, pool)
 
         misfits: dict[str, Misfit] = {}
         hosts = [host for host in backend.hosts if not pool.hosts or host.ssh in pool.hosts]
@@ -156,12 +153,32 @@ class Capacity:
 
         return Obstacle(reason, is_in_the_way if crowded else None)
 
+    def _ask_anywhere(self, name: str, pool: Pool) -> Request | Obstacle:
+        """Where the backend finds the hardware. Places that have failed take turns."""
+        if reason := self._objection(name, pool, ""):
+            return Obstacle(reason)
+        troubles = self._draft.snapshot.troubles
+
+        def failed_at(place: str) -> float:
+            trouble = troubles.get(pool_key(name, place))
+            return trouble.failed_at if trouble else 0
+
+        reasons = []
+        for place in sorted(self._config.places_of(pool), key=failed_at):
+            if not (reason := self._objection(name, pool, place)):
+                nodes = quarantined_nodes(troubles, pool.backend)
+                avoid = (node for node, trouble in nodes if self._draft.held_back(trouble.name))
+                return Request(name, place, avoid=tuple(avoid))
+            reasons.append(reason)
+        return Obstacle("; ".join(dict.fromkeys(reasons)))
+
     def _objection(self, name: str, pool: Pool, place: str) -> str:
         if problem := self._draft.snapshot.unreachable.get((pool.backend, place)):
             return problem
         key = pool_key(name, place)
         reason = self._draft.failing.get(key) or self._draft.held_back(key)
         if trouble := self._draft.snapshot.troubles.get(key):  # after the wait, one trial at a time
-            trying = self._on_trial if trouble.fault is Fault.BROKEN else self._asking
+            fails_late = trouble.fault in (Fault.BROKEN, Fault.NO_CAPACITY)
+            trying = self._on_trial if fails_late else self._asking
             reason = reason or (trouble.reason if (name, place) in trying else "")
         return reason and f"{key} is held back: {reason}"

@@ -1,28 +1,41 @@
 """Pools that may hold no hardware for now. Their running jobs go on."""
 
-from collections import Counter
-
+from runnerd.config.pools import Budget
+from runnerd.model import Presence
 from runnerd.planner.snapshot import Draft
 from runnerd.text import span
 
+# With less than that left for each GPU, an allocation would be withdrawn again at once.
+_WORTHWHILE = 600.0
+
 
 def close_pools(draft: Draft) -> None:
-    snapshot = draft.snapshot
-    budgets = {name: pool.budget for name, pool in snapshot.config.pools.items() if pool.budget}
-    spent = {name: snapshot.spent.get(name, 0.0) for name in budgets}
-    burning: Counter[str] = Counter()
-    for allocation in snapshot.allocations.values() if budgets else ():
-        if (budget := budgets.get(allocation.pool)) and (since := allocation.held_since):
-            spent[allocation.pool] += allocation.gpus * min(draft.now - since, budget.period)
-            burning[allocation.pool] += allocation.gpus
+    draft.plan.closed.update(draft.snapshot.paused)
+    for name, pool in draft.snapshot.config.pools.items():
+        if pool.budget:
+            _check_budget(draft, name, pool.budget, pool.gpus if pool.gpus != "all" else 1)
 
-    for name, budget in budgets.items():
-        draft.plan.gpu_hours[name] = spent[name] / 3600
-        left = budget.gpu_hours * 3600 - spent[name]
-        if left <= 0:
-            draft.plan.closed[name] = (
-                f"pool {name} has spent its budget of {budget.gpu_hours:g} GPU-hours "
-                f"in {span(budget.period)}"
-            )
-        elif burning[name]:
-            draft.has_come(draft.now + max(left / burning[name], 1))
+
+def _check_budget(draft: Draft, name: str, budget: Budget, gpus: int) -> None:
+    certain = most = draft.snapshot.spent.get(name, 0.0)
+    burning = 0
+    for allocation in draft.snapshot.allocations.values():
+        if allocation.pool == name and allocation.held_since:
+            cost = allocation.gpus * min(allocation.held_for(draft.now), budget.period)
+            most += cost
+            if allocation.presence is not Presence.UNKNOWN:  # it may have ended long ago
+                certain += cost
+                burning += allocation.gpus
+
+    allowed = budget.gpu_hours * 3600
+    draft.plan.gpu_hours[name] = most / 3600
+    reason = (
+        f"pool {name} has spent its budget of {budget.gpu_hours:g} GPU-hours "
+        f"in {span(budget.period)}"
+    )
+    if most >= allowed - min(gpus * _WORTHWHILE, allowed / 20):
+        draft.plan.limited[name] = reason
+    if certain >= allowed:
+        draft.plan.closed.setdefault(name, reason)
+    elif burning:
+        draft.has_come(draft.now + max((allowed - certain) / burning, 1))

@@ -41,6 +41,12 @@ def took_unknown_job(snapshot: Snapshot, runner: Runner) -> bool:
     return queue is not None and queue.polled_at < runner.busy_at + REST_LAG
 
 
+def _is_still_telling(snapshot: Snapshot, runner: Runner) -> bool:
+    """Only its allocation's release shows why a job was cut short."""
+    awaits_cause = runner.cut_short and runner.allocation in snapshot.allocations
+    return awaits_cause or took_unknown_job(snapshot, runner)
+
+
 def is_reusable(snapshot: Snapshot, allocation: Allocation) -> bool:
     """Not after a change of config: it has the old image, limits and variables."""
     is_current = allocation.settings == snapshot.config.digests.get(allocation.pool)
@@ -73,7 +79,7 @@ def _end_runner(draft: Draft, runner: Runner) -> None:
             draft.end(runner, Deregister(runner.name, runner.reason))
         elif not runner.exited and runner.stop_sent_at is None:
             draft.end(runner, Stop(runner.name, job_over=runner.job_ended_at is not None))
-        elif runner.exited and not took_unknown_job(draft.snapshot, runner):
+        elif runner.exited and not _is_still_telling(draft.snapshot, runner):
             draft.end(runner, Close(runner.name))
         draft.ending.add(runner.name)
     elif runner.state is RunnerState.REGISTERING and runner.name not in draft.snapshot.working:
@@ -136,5 +142,7 @@ def _release(draft: Draft, allocation: Allocation) -> Release | None:
     ):
         ready_timeout = draft.snapshot.config.pools[allocation.pool].ready_timeout
         if draft.has_come(allocation.running_at + ready_timeout):
-            return Release(name, "its agent did not report within ready_timeout", failed=True)
+            cause = allocation.problem or allocation.reason
+            reason = "its agent did not report within ready_timeout" + (cause and f": {cause}")
+            return Release(name, reason, failed=True)
     return None

@@ -1,20 +1,17 @@
 """Matching queued jobs to supply, and acting on the difference."""
 
-from collections.abc import Callable
-from itertools import chain
+from collections.abc import Callable, Collection, Sized
 from operator import attrgetter
 
 from runnerd.model import (
     Allocation,
     AllocationState,
     Deregister,
-    Fault,
     Job,
     JobState,
-    Register,
     scope_key,
 )
-from runnerd.planner import warmth
+from runnerd.planner import deadlines, warmth
 from runnerd.planner.capacity import Capacity, Obstacle
 from runnerd.planner.passed_over import PassedOver
 from runnerd.planner.routing import Route, Router
@@ -44,24 +41,26 @@ class Matcher:
     def match(self) -> None:
         waiting = take_turns(self._snapshot, self._demand())
         supply = self._supply
-        for choices in _CHOICES:
-            if any(supply.runners.values()):
-                waiting = self._serve(waiting, self._claim_runner, choices)
-            if any(chain(supply.ready.values(), supply.emptying.values(), supply.runners.values())):
-                waiting = self._serve(waiting, self._claim_hardware, choices)
+        waiting = self._serve(waiting, self._claim_runner, supply.runners.values())
+        hardware: list[Sized] = [
+            *supply.ready.values(),
+            *supply.emptying.values(),
+            *supply.runners.values(),
+        ]
+        waiting = self._serve(waiting, self._claim_hardware, hardware)
         # What is pending comes last, so whichever of a job's requests is ready first wins.
+        without_hardware = waiting
         unserved: list[Demand] = []
         while waiting:
-            for choices in _CHOICES:
-                if any(supply.pending.values()):
-                    waiting = self._serve(waiting, self._claim_pending, choices)
+            waiting = self._serve(waiting, self._claim_pending, supply.pending.values())
             unserved += waiting
             waiting, self._spilling = self._spilling, []
         self._request(unserved)
         for job_id, reason in self._first_hope.items():
             self._reasons[job_id] = f"{reason}; {self._reasons[job_id]}"
         warmth.keep_warm(self._draft, self._supply, self._capacity)
-        self._spare.release()
+        self._spare.settle()
+        deadlines.report_overdue(self._draft, without_hardware)
 
     def _demand(self) -> list[Demand]:
         demand, just_busy = [], self._supply.just_busy
@@ -84,22 +83,27 @@ class Matcher:
                 self._spare.note_cancelled(job)
         return demand
 
-    def _serve(self, waiting: list[Demand], claim: Claim, choices: slice) -> list[Demand]:
-        left = []
-        exhausted: set[int] = set()  # by identity: the jobs of a matrix share their routes
-        for demand in waiting:
-            if id(demand[1]) in exhausted:
-                left.append(demand)
-                continue
-            job, routes = demand
-            for route in routes[choices]:
-                if reason := claim(demand, route):
-                    self._reasons[job.id] = reason
-                    break
-            else:
-                exhausted.add(id(routes))
-                left.append(demand)
-        return left
+    def _serve(self, waiting: list[Demand], claim: Claim, lines: Collection[Sized]) -> list[Demand]:
+        """Returns the jobs that got nothing out of those lines of supply."""
+        for choices in _CHOICES:
+            if not any(lines):
+                break
+            left = []
+            exhausted: set[int] = set()  # by identity: the jobs of a matrix share their routes
+            for demand in waiting:
+                if id(demand[1]) in exhausted:
+                    left.append(demand)
+                    continue
+                job, routes = demand
+                for route in routes[choices]:
+                    if reason := claim(demand, route):
+                        self._reasons[job.id] = reason
+                        break
+                else:
+                    exhausted.add(id(routes))
+                    left.append(demand)
+            waiting = left
+        return waiting
 
     def _claim_job_taken(self, job: Job, routes: tuple[Route, ...]) -> str:
         for route in routes:
@@ -111,20 +115,26 @@ class Matcher:
     def _claim_runner(self, demand: Demand, route: Route) -> str | None:
         if runners := self._supply.runners.get(route):
             runner = runners.popleft()
+            self._spare.keep_place(demand[1])
             return f"runner {runner.name} is {runner.state}"
         return None
 
     def _claim_hardware(self, demand: Demand, route: Route) -> str | None:
+        if reason := self._take_hardware(demand[0], route):
+            self._spare.keep_place(demand[1])
+        return reason
+
+    def _take_hardware(self, job: Job, route: Route) -> str | None:
         supply, pool = self._supply, route.pool
+        if not (supply.ready[pool] or supply.emptying[pool] or supply.may_have_idle_runner(pool)):
+            return None
         obstacle = self._draft.held_back(scope_key(route.scope))
-        refused = (
-            obstacle and self._snapshot.troubles[scope_key(route.scope)].fault is Fault.REFUSED
-        )
+        refused = obstacle and self._draft.is_refused(route.scope)
         # Hardware waits out GitHub's hiccups. After a refusal it gets one try, and is given back.
         if supply.ready[pool] and not (refused and supply.ready[pool][0].runners):
             allocation = supply.ready[pool].popleft()
             if refused or not obstacle:
-                self._draft.act(allocation, Register(allocation.name, route.scope))
+                self._spare.register(allocation, route.scope, job)
             return obstacle or _describe(allocation)
         if supply.emptying[pool]:
             return f"allocation {supply.emptying[pool].popleft().name} is changing runners"
@@ -165,7 +175,7 @@ class Matcher:
             else:
                 reason = "; ".join(dict.fromkeys(obstacles[route].reason for route in routes))
                 self._reasons[job.id] = reason
-                if not any(self._spare.make_room(route, obstacles[route]) for route in routes):
+                if not any(self._spare.make_room(job, r, obstacles[r]) for r in routes):
                     hopeless[id(routes)] = reason
 
 

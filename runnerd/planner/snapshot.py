@@ -7,6 +7,7 @@ from runnerd.config.settings import Config
 from runnerd.model import (
     Action,
     Allocation,
+    Fault,
     Inventory,
     Job,
     Place,
@@ -14,6 +15,7 @@ from runnerd.model import (
     Runner,
     Standing,
     Trouble,
+    scope_key,
 )
 
 
@@ -30,6 +32,7 @@ class Snapshot:
     unreachable: Mapping[Place, str]  # why
     inventories: Mapping[Place, Inventory]
     working: Collection[str]  # allocations and runners with an action under way
+    paused: Mapping[str, str] = field(default_factory=dict)  # why, by pool
     spent: Mapping[str, float] = field(default_factory=dict)  # GPU-seconds of ended allocations
     served_at: Mapping[tuple[str, str], float] = field(default_factory=dict)  # by pool, repository
 
@@ -38,8 +41,10 @@ class Snapshot:
 class Plan:
     actions: list[Action] = field(default_factory=list)
     reasons: dict[int, str] = field(default_factory=dict)  # why each waiting job waits
+    overdue: dict[int, str] = field(default_factory=dict)  # jobs that are past wait_timeout
     # By pool:
     closed: dict[str, str] = field(default_factory=dict)  # why it may hold no hardware
+    limited: dict[str, str] = field(default_factory=dict)  # why it may request no more
     warm: dict[str, int] = field(default_factory=dict)  # how many idle runners it wants now
     gpu_hours: dict[str, float] = field(default_factory=dict)  # spent of its budget
     wake_at: float | None = None  # when the same snapshot would give another plan
@@ -67,6 +72,10 @@ class Draft:
         """Why that pool, scope or hardware must not be used yet, if so."""
         trouble = self.snapshot.troubles.get(key)
         return trouble.reason if trouble and not self.has_come(trouble.retry_at) else ""
+
+    def is_refused(self, scope: str) -> bool:
+        trouble = self.snapshot.troubles.get(scope_key(scope))
+        return trouble is not None and trouble.fault is Fault.REFUSED
 
     def can_act_on(self, record: Allocation | Runner) -> bool:
         return record.name not in self.snapshot.working and self.has_come(record.retry_at)

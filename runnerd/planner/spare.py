@@ -1,9 +1,10 @@
 """What becomes of the supply that no job has claimed."""
 
+from collections.abc import Callable
 from functools import cached_property
 from itertools import chain
 
-from runnerd.model import Allocation, AllocationState, Deregister, Job, Release
+from runnerd.model import Allocation, AllocationState, Deregister, Job, Register, Release
 from runnerd.planner.capacity import Obstacle
 from runnerd.planner.routing import Route, Router
 from runnerd.planner.snapshot import Draft
@@ -21,9 +22,17 @@ class Spare:
         self._supply = supply
         self._router = router
         self._dormant: list[tuple[Route, ...]] = []
+        self._reuses: list[tuple[Allocation, str, Job]] = []
+
+    def register(self, allocation: Allocation, scope: str, job: Job) -> None:
+        """A reused allocation may yet have to give way to an older job of another pool."""
+        if allocation.served_at is None:
+            self._draft.act(allocation, Register(allocation.name, scope))
+        else:
+            self._reuses.append((allocation, scope, job))
 
     def keep_place(self, routes: tuple[Route, ...]) -> None:
-        """For a job that may soon be demand again. A place in the queue may have taken hours."""
+        """For a job that may yet need an allocation. A place in the queue may have taken hours."""
         if routes:
             self._dormant.append(routes)
 
@@ -33,14 +42,28 @@ class Spare:
 
     @cached_property
     def _leaving(self) -> list[Allocation]:
-        ending = self._draft.ending
-        return [a for a in self._snapshot.allocations.values() if a.name in ending]
+        snapshot = self._snapshot
+        ending = (a for a in snapshot.allocations.values() if a.name in self._draft.ending)
+        return [a for a in ending if not a.attempts and a.place not in snapshot.unreachable]
 
-    def make_room(self, route: Route, obstacle: Obstacle) -> bool:
+    def make_room(self, job: Job, route: Route, obstacle: Obstacle) -> bool:
         """Have something idle give up its place, unless one is being freed anyway."""
-        is_in_the_way, supply = obstacle.is_in_the_way, self._supply
-        if is_in_the_way is None:
+        if obstacle.is_in_the_way is None:
             return False
+        is_large = self._snapshot.config.pools[route.pool].gpus not in (0, 1)
+        made = self._free_spare(route, obstacle.is_in_the_way)
+        # Or job after job on the same allocations would starve it.
+        for reuse in list(self._reuses):
+            allocation, _, rival = reuse
+            is_due = is_large or not made
+            if is_due and rival.created_at > job.created_at and obstacle.is_in_the_way(allocation):
+                self._reuses.remove(reuse)
+                self._release(allocation, f"it gave way to a job of pool {route.pool}")
+                made = True
+        return made
+
+    def _free_spare(self, route: Route, is_in_the_way: Callable[[Allocation], bool]) -> bool:
+        supply = self._supply
         reason = f"it gave way to a job of pool {route.pool}"
         if leaving := next(filter(is_in_the_way, self._leaving), None):
             self._leaving.remove(leaving)
@@ -59,8 +82,10 @@ class Spare:
                     return True
         return False
 
-    def release(self) -> None:
+    def settle(self) -> None:
         supply = self._supply
+        for allocation, scope, _ in self._reuses:
+            self._draft.act(allocation, Register(allocation.name, scope))
         for routes in self._dormant:
             if line := next(filter(None, (supply.pending[r.pool] for r in routes)), None):
                 line.popleft()

@@ -67,6 +67,9 @@ class Supply:
             ) and not why_it_is_used_up(draft, allocation):
                 self.emptying[allocation.pool].append(allocation)
 
+    def may_have_idle_runner(self, pool: str) -> bool:
+        return bool(self._with_idle_runners[pool])
+
     def take_idle_runner(self, pool: str) -> Runner | None:
         """One that no job of its own scope has claimed."""
         lines = self._with_idle_runners[pool]

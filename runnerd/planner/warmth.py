@@ -1,7 +1,7 @@
 """Keeping runners connected before any job asks for them, from what jobs have left over."""
 
 from runnerd.config.pools import Pool
-from runnerd.model import Allocation, Register, Request, Runner, scope_key
+from runnerd.model import Allocation, Register, Request, scope_key
 from runnerd.planner.capacity import Capacity, Obstacle
 from runnerd.planner.routing import Route
 from runnerd.planner.snapshot import Draft
@@ -35,28 +35,27 @@ def _claim(draft: Draft, supply: Supply, route: Route, most: int, expiring: bool
     allocations = draft.snapshot.allocations
     count = 0
     for runner in list(supply.runners[route]):
-        if count < most and expiring == _is_expiring(draft, allocations[runner.allocation], runner):
+        if count < most and expiring == _is_expiring(draft, allocations[runner.allocation]):
             supply.runners[route].remove(runner)
             count += 1
-    if draft.held_back(scope_key(route.scope)):
+    must_wait = draft.held_back(scope_key(route.scope))
+    if must_wait and draft.is_refused(route.scope):
         return count
     for line in (supply.ready[route.pool], supply.emptying[route.pool]):
         for allocation in list(line):
-            if count < most and expiring == _is_expiring(draft, allocation, None):
+            if count < most and expiring == _is_expiring(draft, allocation):
                 line.remove(allocation)
                 count += 1
-                if line is supply.ready[route.pool]:
+                if line is supply.ready[route.pool] and not must_wait:
                     draft.act(allocation, Register(allocation.name, route.scope))
     return count
 
 
-def _is_expiring(draft: Draft, allocation: Allocation, runner: Runner | None) -> bool:
+def _is_expiring(draft: Draft, allocation: Allocation) -> bool:
     """Whether its successor has to be requested now, if that waits as long as it did."""
     ready_at = allocation.ready_at or draft.now
-    last_start = ready_at + allocation.start_window
-    idle_until = (runner.created_at if runner else draft.now) + allocation.idle_timeout
     lead = min(ready_at - allocation.created_at + _START_UP, allocation.start_window / 2)
-    return draft.has_come(max(last_start, idle_until) - lead)
+    return draft.has_come(ready_at + max(allocation.start_window, allocation.idle_timeout) - lead)
 
 
 def _request(draft: Draft, supply: Supply, capacity: Capacity, route: Route, count: int) -> None:

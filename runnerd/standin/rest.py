@@ -13,7 +13,7 @@ from aiohttp.typedefs import Handler
 
 from runnerd.standin.broker import Broker
 from runnerd.standin.shapes import Json, Shapes, timestamp
-from runnerd.standin.world import World
+from runnerd.standin.world import Job, Run, World
 
 _SCOPES = ("/repos/{owner}/{repo}", "/orgs/{org}", "/enterprises/{enterprise}")
 
@@ -47,6 +47,9 @@ class Rest:
             ("GET", repo + "/actions/runs/{id}", self._run),
             ("GET", repo + "/actions/runs/{id}/jobs", self._jobs),
             ("GET", repo + "/actions/jobs/{id}", self._job),
+            ("POST", repo + "/actions/jobs/{id}/rerun", self._rerun_job),
+            ("POST", repo + "/actions/runs/{id}/rerun-failed-jobs", self._rerun_failed),
+            ("POST", repo + "/actions/runs/{id}/cancel", self._cancel),
             ("GET", repo + "/installation", self._installation),
             ("GET", "/orgs/{org}/installation", self._installation),
             ("GET", "/orgs/{org}/repos", self._repositories),
@@ -144,6 +147,30 @@ class Rest:
 
     async def _job(self, request: web.Request) -> web.Response:
         return web.json_response(self._shapes.job(self._by_id(request, self._world.jobs)))
+
+    async def _rerun_job(self, request: web.Request) -> web.Response:
+        job = self._by_id(request, self._world.jobs)
+        if job not in job.run.jobs:
+            raise error(web.HTTPForbidden, "Only jobs from the current attempt can be re-run")
+        return self._rerun(job.run, [job])
+
+    async def _rerun_failed(self, request: web.Request) -> web.Response:
+        run = self._by_id(request, self._world.runs)
+        return self._rerun(run, [job for job in run.jobs if job.conclusion != "success"])
+
+    def _rerun(self, run: Run, jobs: list[Job]) -> web.Response:
+        if run.status != "completed":
+            raise error(web.HTTPForbidden, "This workflow is already running")
+        self._world.rerun(run, jobs)
+        return web.json_response({}, status=201)
+
+    async def _cancel(self, request: web.Request) -> web.Response:
+        run = self._by_id(request, self._world.runs)
+        if run.status == "completed":
+            raise error(web.HTTPConflict, "Cannot cancel a workflow run that is completed.")
+        for job in [job for job in run.jobs if not job.conclusion]:
+            self._world.cancel(job)
+        return web.json_response({}, status=202)
 
     async def _repositories(self, request: web.Request) -> web.Response:
         prefix = self._scope(request) + "/"

@@ -5,7 +5,7 @@ import itertools
 import time
 import uuid
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 
@@ -17,6 +17,13 @@ class Run:
     head_repository: str | None  # None for a fork that was deleted
     jobs: list["Job"] = field(default_factory=list)
     created_at: float = field(default_factory=time.time)
+    attempt: int = 1
+
+    @property
+    def conclusion(self) -> str | None:
+        conclusions = {job.conclusion for job in self.jobs}
+        worst = (c for c in ("failure", "cancelled", "success") if c in conclusions)
+        return next(worst, None) if self.status == "completed" else None
 
     @property
     def status(self) -> str:
@@ -139,6 +146,18 @@ class World:
         else:
             job.runner.inbox.append(("JobCancellation", {"jobId": job.guid, "timeout": "00:05:00"}))
             self.changed()
+
+    def rerun(self, run: Run, again: list[Job]) -> None:
+        """A new attempt, in which the other jobs keep their results under new ids."""
+        earlier, run.jobs = run.jobs, []
+        run.attempt += 1
+        for job in earlier:
+            if job in again:
+                self.queue(run, job.name, job.labels, *job.steps).then = job.then
+            else:
+                copy = replace(job, id=next(self._ids))
+                self.jobs[copy.id] = copy
+                run.jobs.append(copy)
 
     def complete(self, job: Job, conclusion: str) -> None:
         if job.status == "completed":  # after a killed worker, the listener reports too

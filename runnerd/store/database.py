@@ -14,11 +14,11 @@ from typing import Any, TypeVar
 import structlog
 from pydantic import TypeAdapter
 
-from runnerd.model import Allocation, Runner, Standing, Trouble
+from runnerd.model import Allocation, Loss, Runner, Standing, Trouble
 
 log = structlog.get_logger()
 
-Record = Allocation | Runner | Trouble | Standing
+Record = Allocation | Runner | Trouble | Standing | Loss
 R = TypeVar("R", bound=Record)
 
 # Entry N takes the schema from version N to N + 1. Never edit one that was released.
@@ -32,8 +32,15 @@ MIGRATIONS = [
     CREATE INDEX allocations_by_end ON allocations (ended_at);
     CREATE INDEX runners_by_end ON runners (ended_at);
     """,
+    "CREATE TABLE losses (name TEXT PRIMARY KEY, ended_at REAL, record TEXT NOT NULL)",
 ]
-_TABLES = {Allocation: "allocations", Runner: "runners", Trouble: "troubles", Standing: "standings"}
+_TABLES = {
+    Allocation: "allocations",
+    Runner: "runners",
+    Trouble: "troubles",
+    Standing: "standings",
+    Loss: "losses",
+}
 _ADAPTERS: dict[type, TypeAdapter[Any]] = {kind: TypeAdapter(kind) for kind in _TABLES}
 MAX_HISTORY = 100_000
 
@@ -115,7 +122,7 @@ class Database:
 
     def forget(self, ended_before: float) -> None:
         with self._connection:
-            for table in ("allocations", "runners"):
+            for table in ("allocations", "runners", "losses"):
                 oldest_kept = f"SELECT ended_at FROM {table} ORDER BY 1 DESC LIMIT 1 OFFSET ?"
                 self._connection.execute(
                     f"DELETE FROM {table} WHERE ended_at < ? OR ended_at < ({oldest_kept})",

@@ -22,9 +22,12 @@ _STALE = 60.0
 _TRUSTED = 45.0  # how long after a heartbeat we act; well short of anyone's taking over
 
 
+class Taken(StoreError):
+    """The message says where the owner runs."""
+
+
 class Ownership:
     def __init__(self, state_dir: Path) -> None:
-        """Raises StoreError, which says where the owner runs if there is one."""
         self._directory = state_dir
         self._text = json.dumps(processes.identify(os.getpid()))
         try:
@@ -70,9 +73,9 @@ class Ownership:
         )
         if owner.node == os.uname().nodename:
             if processes.is_alive(owner):
-                raise StoreError(runs)
+                raise Taken(runs)
         elif silent_for < _STALE:
-            raise StoreError(f"{runs}; if that is dead, try again in {span(_STALE - silent_for)}")
+            raise Taken(f"{runs}; if that is dead, try again in {span(_STALE - silent_for)}")
 
     def beat(self) -> bool:
         """False if the directory is no longer ours. Raises OSError if there is no telling."""

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
-from runnerd.model import Allocation, Runner, Standing, Trouble
+from runnerd.model import Allocation, Loss, Runner, Standing, Trouble
 from runnerd.store.database import Database, Record
 
 T = TypeVar("T")
@@ -26,14 +26,18 @@ class StoreError(Exception):
 class Store:
     """A change is visible at once, and durable after the next `flush`."""
 
-    def __init__(self, path: Path, is_ours: Callable[[], bool] = lambda: True) -> None:
+    def __init__(
+        self, path: Path, is_ours: Callable[[], bool] = lambda: True, read_only: bool = False
+    ) -> None:
         self.is_ours = is_ours
         self.allocations: dict[str, Allocation] = {}
         self.runners: dict[str, Runner] = {}
         self.troubles: dict[str, Trouble] = {}
         self.standings: dict[str, Standing] = {}
         self.recently_ended: deque[Allocation | Runner] = deque(maxlen=_RECENT)
+        self.losses: dict[str, Loss] = {}
         self._path = path
+        self._read_only = read_only
         self._unsaved: dict[tuple[type, str], Record | None] = {}  # None: a cleared trouble
         self._flushing = asyncio.Lock()
         self._thread = ThreadPoolExecutor(1, "store")
@@ -47,6 +51,7 @@ class Store:
         self.runners.update((record.name, record) for record in database.live(Runner))
         self.troubles.update((record.name, record) for record in database.live(Trouble))
         self.standings.update((record.name, record) for record in database.live(Standing))
+        self.losses.update((record.name, record) for record in database.live(Loss))
         ended: list[Allocation | Runner] = [
             *database.last_ended(Allocation, _RECENT),
             *database.last_ended(Runner, _RECENT),
@@ -59,6 +64,10 @@ class Store:
             self.troubles[record.name] = record
         elif isinstance(record, Standing):
             self.standings[record.name] = record
+        elif isinstance(record, Loss):
+            self.losses[record.name] = record
+            if record.ended_at:
+                del self.losses[record.name]
         elif record.ended_at is not None:
             self.allocations.pop(record.name, None)
             self.runners.pop(record.name, None)
@@ -80,7 +89,7 @@ class Store:
         """Callers that arrive together share one transaction."""
         async with self._flushing:
             batch = dict(self._unsaved)
-            if not batch:
+            if not batch or self._read_only:
                 return
             changed = [record for record in batch.values() if record]
             cleared = [name for (_, name), record in batch.items() if record is None]

@@ -19,7 +19,7 @@ STAGES = [
     "runner starting",
     "runner idle",
     "runner busy",
-    "runner deregistering",
+    "runner ended",
     "allocation releasing",
 ]
 

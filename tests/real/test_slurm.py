@@ -269,3 +269,42 @@ async def test_node_that_fails_its_probe_is_avoided(runnerd, site, tmp_path):
     (node,) = runnerd.status("hosts")
     assert (node["name"], node["state"]) == (bad, "quarantined")
     assert "GPU is lost" in node["reason"]
+
+
+async def test_preempted_job_is_rerun_once_and_passes(runnerd, site, cluster, gate):
+    site.gpu |= {"rerun_preempted": 2}
+    site.gpu["slurm"]["partition"] = "preempt"
+    site.gpu["container"]["args"] = ["--bind", gate.directory]
+    await site.start()
+    first = runnerd.queue(gate.step, labels=GPU)
+    await runnerd.until(gate.reached)
+    cluster("sbatch", "--partition=gpu", "--gres=gpu:mi250x:8", "-o/dev/null", "--wrap=true")
+    await runnerd.until(lambda: first.conclusion)
+    gate.open()
+    await runnerd.until(lambda: first.run.attempt == 2)
+    await site.finish(*first.run.jobs)
+    assert sorted(site.submitted("%T")) == ["COMPLETED", "PREEMPTED"]
+    assert "its job was lost: Slurm ended it as PREEMPTED" in runnerd.endings("runner")
+    assert runnerd.states("reruns") == ["rerun"]
+
+
+async def test_job_that_was_cancelled_by_hand_is_not_rerun(runnerd, site, cluster, gate):
+    site.gpu |= {"rerun_preempted": 2}
+    site.gpu["container"]["args"] = ["--bind", gate.directory]
+    await site.start()
+    runnerd.queue(gate.step, labels=GPU)
+    await runnerd.until(gate.reached)
+    cluster("scancel", *site.submitted("%A"))
+    await site.finish()
+    assert runnerd.status("reruns") == []
+
+
+async def test_cleanup_withdraws_what_a_dead_daemon_left_pending(runnerd, site, cluster):
+    cluster.set_partition("gpu", "DOWN")
+    await site.start()
+    runnerd.queue(labels=GPU)
+    await runnerd.until(lambda: runnerd.states("allocations") == ["pending"])
+    await runnerd.stop(signal.SIGKILL)
+    status, stdout, _ = await runnerd.command("cleanup")
+    assert (status, stdout.split()[0], site.submitted("%T")) == (0, "released", ["CANCELLED"])
+    assert (await runnerd.command("cleanup"))[1] == "Nothing is left to clean up.\n"

@@ -8,8 +8,8 @@ from tests.testbed.parts import free_port, is_listening, program, run, server, w
 
 
 class Sshd:
-    def __init__(self, directory):
-        self.port = free_port()
+    def __init__(self, directory, port=None):
+        self.port = port or free_port()
         self.config = directory / "ssh_config"
         self.known_hosts = directory / "known_hosts"
         self.authorized_keys = directory / "authorized_keys"
@@ -30,9 +30,11 @@ class Sshd:
 
 
 @contextlib.contextmanager
-def running(directory, settings="", name="box", with_keys=lambda directory: None):
+def running(
+    directory, settings="", name="box", with_keys=lambda directory: None, listen=("127.0.0.1", None)
+):
     binary, keygen = program("sshd"), program("ssh-keygen")
-    sshd = Sshd(directory)
+    sshd = Sshd(directory, listen[1])
     for key in ("host_key", "user_key"):
         run(keygen, "-q", "-t", "ed25519", "-N", "", "-f", directory / key)
     with_keys(directory)
@@ -50,7 +52,7 @@ Host {name}
     UserKnownHostsFile {sshd.known_hosts}
 """)
     (directory / "sshd_config").write_text(f"""
-ListenAddress 127.0.0.1:{sshd.port}
+ListenAddress {listen[0]}:{sshd.port}
 HostKey {directory}/host_key
 AuthorizedKeysFile {sshd.authorized_keys}
 PidFile none
@@ -64,5 +66,5 @@ UsePAM {"no" if os.getuid() else "yes"}
         os.makedirs("/run/sshd", exist_ok=True)
     with server([binary, "-D", "-e", "-f", directory / "sshd_config"], sshd.log) as process:
         sshd.pid = process.pid
-        wait_for(lambda: is_listening(sshd.port), "sshd")
+        wait_for(lambda: is_listening(sshd.port, listen[0]), "sshd")
         yield sshd

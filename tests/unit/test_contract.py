@@ -8,6 +8,7 @@ import jsonschema
 import pytest
 
 from runnerd.github.payloads import parse_delivery
+from runnerd.github.runs import Runs
 from tests.harness import REPOSITORY
 from tests.unit.test_github import ENTERPRISE, ORG, Api, app, queue
 
@@ -67,6 +68,10 @@ async def test_every_call_and_reply_fits_the_description(github, tmp_path, scope
     await api.poll()
     api.deliver(unlisted := queue(github), "queued")
     await api.finder._read_origin(REPOSITORY, unlisted.run.id)
+    runs, run = Runs(api.client), unlisted.run
+    for count in (1, 2):
+        await runs.cancel(REPOSITORY, run.id)
+        await runs.rerun(REPOSITORY, run.id, (await runs.result(REPOSITORY, run.id)).jobs * count)
 
     spec, seen = load("rest-subset.json"), set()
     for call in github.calls:

@@ -39,7 +39,8 @@ def polls_of_each(quiet):
     names = ["active", *(f"quiet-{number}" for number in range(quiet))]
     for now in range(1000, 1000 + 15 * 40, 15):
         for name in rota.due(names, now):
-            rota.note_poll(name, now, active=name == "active")
+            rota.note_poll(name, now)
+            rota.note_activity("active", now)
             counts[name] += 1
     return counts.pop("active"), set(counts.values())
 
@@ -47,4 +48,4 @@ def polls_of_each(quiet):
 def test_quiet_repositories_are_polled_less_often_unless_they_are_few():
     assert polls_of_each(quiet=4) == (40, {40})
     assert polls_of_each(quiet=20) == (40, {10})
-    assert polls_of_each(quiet=500) == (40, {2, 3})
+    assert polls_of_each(quiet=500) == (40, {1, 2})

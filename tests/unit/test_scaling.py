@@ -6,10 +6,20 @@ import pytest
 from runnerd.config.locate import ConfigError
 from runnerd.config.schedule import Window
 from runnerd.daemon.meter import Meter
-from runnerd.model import Deregister, Register, Release, Request
+from runnerd.model import (
+    AllocationState,
+    Deregister,
+    Fault,
+    Presence,
+    Register,
+    Release,
+    Request,
+    Trouble,
+)
 from tests.unit.planning import NOW, POOLS, A, B, allocation, config, decide, job, occupied
 
 GPU = POOLS["gpu"]
+READY = AllocationState.READY
 
 
 class TestReuse:
@@ -25,9 +35,22 @@ class TestReuse:
         (release,) = decide(self.used(), pools=self.pools, now=NOW + 30).actions
         assert "reuse_timeout" in release.reason
 
-    def test_pending_one_is_withdrawn_when_it_takes_the_job(self):
-        actions = decide(job(), self.used(), allocation("b"), pools=self.pools).actions
-        assert actions == [Register("a", A), Release("b", "no job needs it")]
+    def test_pending_one_is_withdrawn_only_once_it_has_taken_the_job(self):
+        pending = allocation("b")
+        assert decide(job(), self.used(), pending, pools=self.pools).actions == [Register("a", A)]
+        assert decide(job(), *occupied("starting"), pending, pools=self.pools).actions == []
+        assert decide(job(), *occupied("busy"), pending, pools=self.pools).actions == [
+            Release("b", "no job needs it")
+        ]
+
+    def test_job_after_job_does_not_starve_an_older_one_of_another_pool(self):
+        big = GPU | {"labels": ["big"], "gpus": 2}
+        pools = config({"max_gpus": 2}, gpu=GPU | {"reuse_timeout": "1h"}, big=big)
+        used = self.used(pools, gpus=1)
+        assert decide(job(1), job(2, "big"), used, pools=pools).actions == [Register("a", A)]
+        assert decide(job(2), job(1, "big"), used, pools=pools).actions == [
+            Release("a", "it gave way to a job of pool big")
+        ]
 
     def test_next_job_waits_briefly_for_a_runner_that_is_cleaning_up(self):
         hardware, runner = occupied("busy", job_id=9, job_ended_at=NOW)
@@ -68,6 +91,10 @@ class TestWarmth:
         ready = allocation(state="ready")
         assert decide(ready, pools=self.pools).actions == [Register("a", A)]
         assert decide(*self.runner(), pools=self.pools).actions == []
+
+    def test_allocation_waits_out_a_hiccup_of_githubs(self):
+        hiccup = Trouble(f"scope {A}", Fault.UNAVAILABLE, "502", 1, NOW, NOW + 2)
+        assert decide(allocation(state="ready"), hiccup, pools=self.pools).actions == []
 
     def test_runner_that_a_job_needs_is_no_longer_warm(self):
         assert decide(job(), *self.runner(), pools=self.pools).actions == [Request("gpu")]
@@ -146,7 +173,12 @@ class TestSpill:
     def test_first_to_be_ready_wins(self, first, second, winner, loser):
         pairs = ("a", first, "first"), ("b", second, "second")
         things = [allocation(*pair, created_at=NOW, start_window=1e4) for pair in pairs]
-        assert self.actions(*things) == [Register(winner, A), Release(loser, "no job needs it")]
+        assert [a for a in self.actions(*things) if isinstance(a, Register)] == [
+            Register(winner, A)
+        ]
+        won, lost = sorted(things, key=lambda thing: thing.name == loser)
+        later = self.actions(*occupied("starting", winner, won.pool), replace(lost, state=READY))
+        assert later == [Release(loser, "no job needs it")]
 
 
 class TestShares:
@@ -192,8 +224,21 @@ class TestBudget:
     def test_running_allocation_counts(self):
         hardware, runner = occupied("busy", job_id=9)
         things = job(), replace(hardware, gpus=4), runner
-        assert decide(*things, pools=self.pools, now=NOW + 1799).actions == [Request("gpu")]
+        assert decide(*things, pools=self.pools, now=NOW + 1700).actions == [Request("gpu")]
         assert decide(*things, pools=self.pools, now=NOW + 1800).actions == []
+
+    def test_nearly_spent_budget_neither_requests_nor_withdraws(self):
+        things = job(1), job(2), allocation()
+        assert decide(*things, pools=self.pools, spent={"gpu": 7100}).actions == []
+
+    def test_time_without_a_daemon_is_not_charged(self):
+        meter = Meter(self.pools)
+        meter.add([allocation(gpus=2, running_at=1000, lasted=60, ended_at=5e4)], now=5e4)
+        assert meter.spent == {"gpu": 120}
+        hardware, runner = occupied("busy", job_id=9)
+        unseen = replace(hardware, gpus=8, presence=Presence.UNKNOWN)
+        things = job(), allocation("p"), unseen, runner
+        assert decide(*things, pools=self.pools, now=NOW + 3000).actions == []
 
     def test_hours_roll_out_of_the_period(self):
         meter = Meter(self.pools)

@@ -103,7 +103,7 @@ async def test_absence_counts_only_when_repeated_later(monkeypatch):
     login = Login(empty, empty, Result(1, "", "squeue: error: timed out"), empty)
     assert not (await login.backend.observe("", [UNCLEAR], False)).sightings
     assert not (await login.backend.observe("", [UNCLEAR], False)).sightings
-    monkeypatch.setattr(slurm, "_SETTLE", 0)
+    monkeypatch.setattr(login.backend._absences, "_settle", 0)
     failed = await login.backend.observe("", [UNCLEAR], False)
     assert (failed.sightings, failed.problem) == ({}, "squeue: timed out")
     assert (await login.backend.observe("", [UNCLEAR], False)).sightings[

@@ -46,10 +46,27 @@ async def test_records_come_back_whole(tmp_path):
     await store.close()
 
 
+async def test_database_of_the_first_version_opens_whole(tmp_path):
+    with contextlib.closing(sqlite3.connect(tmp_path / "db")) as first:
+        first.executescript(database.MIGRATIONS[0] + "PRAGMA user_version = 1;")
+        record = {
+            "name": "a",
+            "pool": "pool",
+            "backend": "hpc",
+            "created_at": 1,
+            "state": "pending",
+        }
+        record |= {"start_window": 2, "idle_timeout": 3, "job_timeout": 4}
+        first.execute("INSERT INTO allocations VALUES ('a', NULL, ?)", [json.dumps(record)])
+        first.commit()
+    store = await opened(tmp_path)
+    assert (store.allocations, store.losses) == ({"a": ALLOCATION}, {})
+    await store.close()
+
+
 async def test_database_of_a_newer_release_is_left_alone(tmp_path):
     await (await opened(tmp_path)).close()
     connection = sqlite3.connect(tmp_path / "db")
-    assert connection.execute("PRAGMA user_version").fetchone() == (1,)
     connection.execute("PRAGMA user_version = 99")
     connection.close()
     with pytest.raises(StoreError, match="upgrade runnerd"):

@@ -1,0 +1,122 @@
+"""Calls to the Cloud TPU API, version 2."""
+
+import asyncio
+import functools
+import json
+from typing import Any
+
+import aiohttp
+import google.auth
+from google.auth.exceptions import GoogleAuthError, RefreshError
+from google.auth.transport.requests import Request
+
+from runnerd.backends.protocol import BackendError
+from runnerd.config.backends import TpuBackend
+from runnerd.text import one_line
+
+Json = dict[str, Any]
+
+_SCOPES = ["https://www.googleapis.com/auth/cloud-platform"]
+_TIMEOUT = 60
+_MAX_PAGES = 100
+
+
+class ApiError(BackendError):
+    def __init__(self, message: str, status: int | None) -> None:
+        """`status` is HTTP's. It is 0 if nothing was sent, and None if no answer came."""
+        super().__init__(message)
+        self.status = status
+
+
+class TpuApi:
+    def __init__(self, config: TpuBackend) -> None:
+        self._config = config
+        self._session: aiohttp.ClientSession | None = None
+        self._credentials: Any = None
+        self._refreshing = asyncio.Lock()
+
+    def zone(self, zone: str) -> str:
+        return f"projects/{self._config.project}/locations/{zone}"
+
+    async def call(self, method: str, name: str, body: Json | None = None, **query: str) -> Json:
+        headers = {"Authorization": f"Bearer {await self._token()}"}
+        if self._session is None:
+            timeout = aiohttp.ClientTimeout(_TIMEOUT)
+            self._session = aiohttp.ClientSession(timeout=timeout, trust_env=True)
+        url = f"{self._config.endpoint}/v2/{name}"
+        try:
+            async with self._session.request(
+                method, url, params=query, json=body, headers=headers, allow_redirects=False
+            ) as reply:
+                status, answer = reply.status, _object(await reply.read())
+        except (aiohttp.ClientError, TimeoutError) as error:
+            unsent = isinstance(error, aiohttp.ClientConnectorError)
+            cause = getattr(error, "strerror", "") or str(error) or "no answer in time"
+            raise ApiError(f"cannot reach the TPU API: {cause}", 0 if unsent else None) from None
+        if status == 401:
+            self._credentials = None
+        if status == 200 and answer is not None:
+            return answer
+        complaint = (answer or {}).get("error")
+        if not isinstance(complaint, dict):  # a proxy's 404 says nothing about a VM
+            raise ApiError(f"the TPU API answered HTTP {status}", None)
+        raise ApiError(f"{one_line(str(complaint.get('message')))} ({status})", status)
+
+    async def get(self, name: str) -> Json | None:
+        """None if there is no such thing."""
+        try:
+            return await self.call("GET", name)
+        except ApiError as error:
+            if error.status == 404:
+                return None
+            raise
+
+    async def list(self, zone: str, kind: str) -> tuple[list[Json], bool]:
+        """A zone's nodes or queuedResources, and whether those are all."""
+        items: list[Json] = []
+        query: dict[str, str] = {}
+        complete = True
+        for _ in range(_MAX_PAGES):
+            page = await self.call("GET", f"{self.zone(zone)}/{kind}", None, **query)
+            items += page.get(kind, [])
+            complete = complete and not page.get("unreachable")
+            if not page.get("nextPageToken"):
+                return items, complete
+            query = {"pageToken": page["nextPageToken"]}
+        return items, False
+
+    async def close(self) -> None:
+        if self._session:
+            await self._session.close()
+
+    async def _token(self) -> str:
+        async with self._refreshing:
+            try:
+                if not (self._credentials and self._credentials.valid):
+                    async with asyncio.timeout(_TIMEOUT):
+                        self._credentials = await asyncio.to_thread(self._sign_in)
+            except (GoogleAuthError, ValueError, OSError) as error:
+                lasting = isinstance(error, ValueError | RefreshError)
+                source = self._config.credentials_file or "the default credentials"
+                cause = one_line(str(error.args[0])) if error.args else "no answer in time"
+                status = 401 if lasting and not getattr(error, "retryable", False) else 0
+                raise ApiError(f"Google gave no token for {source}: {cause}", status) from None
+            return str(self._credentials.token)
+
+    def _sign_in(self) -> Any:
+        request = functools.partial(Request(), timeout=_TIMEOUT / 2)
+        library: Any = google.auth
+        if self._config.credentials_file:
+            credentials, _ = library.load_credentials_from_dict(self._config.key, _SCOPES)
+        else:
+            credentials, _ = library.default(_SCOPES)
+        credentials.refresh(request)
+        return credentials
+
+
+def _object(text: bytes) -> Json | None:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError):
+        return None
+    return value if isinstance(value, dict) else None

@@ -1,0 +1,49 @@
+"""`runnerd cleanup`."""
+
+from typing import Annotated
+
+import typer
+
+from runnerd.cli.common import ConfigOption, fail, load_config
+from runnerd.text import printable
+
+
+def cleanup(
+    config: ConfigOption = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
+) -> None:
+    """With no daemon running, give back all that has no job, and remove leftover runners."""
+    settings = load_config(config)
+
+    import asyncio
+
+    from runnerd.daemon import logs
+    from runnerd.daemon.cleanup import Cleanup
+    from runnerd.daemon.home import moving_in
+    from runnerd.store.owner import Taken
+    from runnerd.store.records import StoreError
+
+    said = []
+
+    def say(line: str) -> None:
+        said.append(line)
+        print(printable(line))
+
+    async def sweep() -> list[str]:
+        async with moving_in(settings, read_only=dry_run) as home:
+            work = Cleanup(settings, home.installation, home.store, home.client)
+            await work.run(dry_run, say)
+            return work.problems
+
+    logs.configure("critical")
+    try:
+        problems = asyncio.run(sweep())
+    except Taken as error:
+        print(f"Nothing to do: {printable(str(error))}.")
+        return
+    except StoreError as error:
+        fail(str(error))
+    if problems:
+        fail("\n".join(dict.fromkeys(problems)))
+    if not said:
+        print("Nothing is left to clean up.")

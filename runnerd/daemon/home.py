@@ -1,0 +1,54 @@
+"""Taking a state directory, for as long as something works with it."""
+
+import asyncio
+import contextlib
+import os
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass
+
+import structlog
+
+from runnerd.config.settings import Config
+from runnerd.github.client import Client
+from runnerd.store import owner
+from runnerd.store.records import Store
+
+log = structlog.get_logger()
+
+
+@dataclass
+class Home:
+    installation: str
+    ownership: owner.Ownership
+    store: Store
+    client: Client
+    on_regained: Callable[[], None] = lambda: None
+
+
+@contextlib.asynccontextmanager
+async def moving_in(config: Config, read_only: bool = False) -> AsyncIterator[Home]:
+    """Raises StoreError if it cannot be had."""
+    async with contextlib.AsyncExitStack() as stack:
+        # Nothing else runs yet, so these few file operations may block.
+        ownership = owner.Ownership(config.state_dir)
+        stack.callback(ownership.give_up)
+        installation = config.installation or owner.installation_id(config.state_dir)
+        store = Store(config.state_dir / "runnerd.db", ownership.is_certain, read_only)
+        await store.open()
+        stack.push_async_callback(store.close)
+        client = stack.enter_context(contextlib.closing(Client(config.github)))
+        home = Home(installation, ownership, store, client)
+        stack.callback(asyncio.create_task(_keep_beating(home), name="heartbeat").cancel)
+        yield home
+
+
+async def _keep_beating(home: Home) -> None:
+    while True:
+        await asyncio.sleep(owner.HEARTBEAT)
+        was_certain = home.ownership.is_certain()
+        with contextlib.suppress(OSError):  # we stop acting by ourselves if that lasts
+            if not await asyncio.to_thread(home.ownership.beat):
+                log.error("another daemon has taken over state_dir, or it was removed; stopping")
+                os._exit(1)  # even closing the database would write to it
+        if not was_certain:
+            home.on_regained()

@@ -1,0 +1,103 @@
+"""Re-running jobs that died with their hardware, and cancelling runs that waited too long."""
+
+import time
+from collections import defaultdict
+from dataclasses import replace
+from typing import Any
+
+import structlog
+
+from runnerd.config.settings import Config
+from runnerd.daemon.records import Records
+from runnerd.github.errors import GitHubError, Refused
+from runnerd.github.runs import Runs
+from runnerd.model import CancelRun, Fault, Loss, LossState, run_key
+from runnerd.planner.reruns import judge
+from runnerd.store.records import StoreError
+
+log = structlog.get_logger()
+
+_KEPT = 35 * 86400.0  # no run lasts longer
+_AFTER_REFUSAL = 900.0
+_SETTLE = 30.0  # for GitHub to show a new attempt, after a call that had no clear answer
+
+
+class Reruns:
+    def __init__(self, config: Config, records: Records, runs: Runs) -> None:
+        self._limits = {name: pool.rerun_preempted for name, pool in config.pools.items()}
+        self._records = records
+        self._store = records.store
+        self._runs = runs
+
+    async def cancel(self, action: CancelRun) -> None:
+        began, reason, fault = time.time(), "runnerd has cancelled it", Fault.REFUSED
+        try:
+            await self._runs.cancel(action.repository, action.run_id)
+        except GitHubError as error:
+            reason = f"it cannot be cancelled: {error}"
+            fault = Fault.REFUSED if isinstance(error, Refused) else Fault.UNAVAILABLE
+        log.warning(f"a job is past wait_timeout, and {reason}", run=action.run_id)
+        self._records.note_trouble(run_key(action.run_id), fault, reason, began, quietly=True)
+
+    async def settle(self) -> None:
+        by_run: dict[tuple[str, int], list[Loss]] = defaultdict(list)
+        for loss in list(self._store.losses.values()):
+            if time.time() > loss.created_at + _KEPT:
+                self._store.put(replace(loss, ended_at=time.time()))
+            else:
+                by_run[loss.repository, loss.run_id].append(loss)
+        for (repository, run_id), losses in by_run.items():
+            open_ = [loss for loss in losses if loss.is_open]
+            if open_ and all(loss.retry_at <= time.time() for loss in open_):
+                try:
+                    await self._settle(repository, run_id)
+                except (GitHubError, StoreError) as error:
+                    self._note_failure(run_id, error)
+
+    def _of(self, run_id: int, *states: LossState) -> list[Loss]:
+        losses = self._store.losses.values()
+        return [loss for loss in losses if loss.run_id == run_id and loss.state in states]
+
+    async def _settle(self, repository: str, run_id: int) -> None:
+        run = await self._runs.result(repository, run_id)
+        for loss in self._of(run_id, LossState.ASKED):
+            took_effect = run.attempt > loss.attempt
+            self._store.put(
+                replace(loss, state=LossState.RERUN if took_effect else LossState.WAITING)
+            )
+        earlier = self._of(run_id, LossState.RERUN)
+        # GitHub can go on showing the old attempt for a moment.
+        if not run.finished or any(loss.attempt >= run.attempt for loss in earlier):
+            return
+        verdict = judge(run, self._of(run_id, LossState.WAITING), earlier, self._limits)
+        for name, reason in verdict.dropped.items():
+            log.info("a lost job is not re-run", runner=name, reason=reason)
+            self._change(name, state=LossState.DROPPED, reason=reason)
+        if not verdict.rerun:
+            return
+        for name, job in verdict.rerun.items():
+            self._change(name, state=LossState.ASKED, job=job.name, attempt=run.attempt)
+            self._change(name, retry_at=time.time() + _SETTLE)
+        await self._store.flush()
+        await self._runs.rerun(repository, run_id, list(verdict.rerun.values()))
+        for name, job in verdict.rerun.items():
+            log.info("re-running a lost job", job=job.name, run=run_id, repository=repository)
+            self._change(name, state=LossState.RERUN, reason="")
+        await self._store.flush()
+
+    def _note_failure(self, run_id: int, error: Exception) -> None:
+        reason = f"it cannot be re-run: {error}"
+        for loss in self._of(run_id, LossState.WAITING, LossState.ASKED):
+            if not isinstance(error, Refused):
+                self._change(loss.name, reason=reason)
+            elif error.status in (404, 410) or "cannot be retried" in str(error):
+                self._change(loss.name, reason=reason, state=LossState.DROPPED)
+            else:
+                if loss.reason != reason:
+                    log.warning("a lost job waits", runner=loss.name, reason=reason)
+                wait = _SETTLE if "already running" in str(error) else _AFTER_REFUSAL
+                state = LossState.WAITING if error.status == 403 else loss.state
+                self._change(loss.name, reason=reason, state=state, retry_at=time.time() + wait)
+
+    def _change(self, name: str, **changes: Any) -> None:
+        self._store.put(replace(self._store.losses[name], **changes))

@@ -1,0 +1,63 @@
+"""Reading how a run ended, and re-running or cancelling it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from runnerd.github.client import Client
+from runnerd.github.errors import Refused
+from runnerd.model import JobResult, RunResult
+
+
+class Runs:
+    def __init__(self, client: Client) -> None:
+        self._client = client
+
+    async def result(self, repository: str, run_id: int) -> RunResult:
+        """Its jobs are read only once it has finished."""
+        path = f"/repos/{repository}/actions/runs/{run_id}"
+        run = await self._client.get(path, repository, _run)
+        if not run.finished:
+            return run
+        jobs = await self._client.get_all(f"{path}/jobs?filter=latest", repository, _jobs)
+        return run._replace(jobs=tuple(jobs))
+
+    async def rerun(self, repository: str, run_id: int, jobs: Sequence[JobResult]) -> None:
+        """One job, or else all that failed."""
+        what = f"jobs/{jobs[0].id}/rerun" if len(jobs) == 1 else f"runs/{run_id}/rerun-failed-jobs"
+        await self._post(repository, what)
+
+    async def cancel(self, repository: str, run_id: int) -> None:
+        try:
+            await self._post(repository, f"runs/{run_id}/cancel")
+        except Refused as error:
+            if error.status != 409:  # it has finished
+                raise
+
+    async def _post(self, repository: str, what: str) -> None:
+        try:
+            await self._client.write(
+                "POST", f"/repos/{repository}/actions/{what}", repository, bool
+            )
+        except Refused as error:
+            if "not accessible" in str(error):
+                advice = f'the credential needs "Actions: write" on {repository}'
+                raise Refused(f"{error}; {advice}", error.status) from None
+            raise
+
+
+def _run(body: Any) -> RunResult:
+    attempt = int(body.get("run_attempt") or 1)
+    return RunResult(attempt, body["status"] == "completed", str(body["conclusion"]))
+
+
+def _jobs(body: Any) -> list[JobResult]:
+    return [
+        JobResult(
+            int(job["id"]),
+            str(job["name"])[:200],
+            str(job["conclusion"]),
+            job.get("runner_name") or "",
+            any(step["conclusion"] == "failure" for step in job.get("steps") or ()),
+        )
+        for job in body["jobs"]
+    ]

@@ -1,0 +1,28 @@
+"""Jobs that have waited for hardware past their pool's wait_timeout."""
+
+from runnerd.model import CancelRun, JobState, run_key
+from runnerd.planner.snapshot import Draft
+from runnerd.planner.turns import Demand
+from runnerd.text import span
+
+
+def report_overdue(draft: Draft, without_hardware: list[Demand]) -> None:
+    snapshot = draft.snapshot
+    pools = {name: pool for name, pool in snapshot.config.pools.items() if pool.wait_timeout}
+    cancelled: dict[int, CancelRun] = {}
+    for job, routes in without_hardware if pools else ():
+        pool = pools.get(routes[0].pool)
+        if pool and pool.wait_timeout and draft.has_come(job.changed_at + pool.wait_timeout):
+            draft.plan.overdue[job.id] = f"it has waited over {span(pool.wait_timeout)}"
+            queue = snapshot.queues.get(routes[0].scope)
+            if pool.cancel_after_wait and queue and not queue.problem:
+                cancelled[job.run_id] = CancelRun(job.repository, job.run_id)
+    if not cancelled:
+        return
+    # GitHub cancels only whole runs, which would end the jobs that did get a runner.
+    running = {job.run_id for job in snapshot.jobs if job.state is JobState.IN_PROGRESS}
+    running |= {r.run_id for r in snapshot.runners.values() if r.run_id and not r.exited}
+    for run_id, action in cancelled.items():
+        key = run_key(run_id)
+        if run_id not in running and key not in snapshot.working and not draft.held_back(key):
+            draft.plan.actions.append(action)
