@@ -1,0 +1,1 @@
+"""Reading workflow files, to tell offline where their jobs would run."""

@@ -1,0 +1,70 @@
+"""The values of GitHub's expressions, and those that only a run can know."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Unknown:
+    why: str
+    truth: bool | None = None  # `x && false` is false, whatever x is
+
+
+class Partial(dict[str, Any]):
+    """An object that a run may have more keys in."""
+
+
+def truth(value: Any) -> bool | None:
+    if isinstance(value, Unknown):
+        return value.truth
+    return isinstance(value, dict | list) or bool(value)
+
+
+def first_unknown(*values: Any) -> Unknown | None:
+    return next((Unknown(value.why) for value in values if isinstance(value, Unknown)), None)
+
+
+def as_text(value: Any) -> str:
+    match value:
+        case None:
+            return ""
+        case bool():
+            return str(value).lower()
+        case float():
+            return f"{value:.15g}"
+        case dict():
+            return "Object"
+        case list():
+            return "Array"
+        case Unknown():
+            return "?"
+    return str(value)
+
+
+def as_number(value: Any) -> float:
+    try:
+        return 0.0 if value in (None, "") else float(value)
+    except (TypeError, ValueError):
+        return math.nan
+
+
+def comparable(left: Any, right: Any) -> tuple[Any, Any]:
+    """Texts compare without case, and all else as numbers."""
+    if isinstance(left, str) and isinstance(right, str):
+        return left.lower(), right.lower()
+    return as_number(left), as_number(right)
+
+
+def equal(left: Any, right: Any) -> bool:
+    left, right = comparable(left, right)
+    return bool(left == right)
+
+
+def weight(value: Any) -> int:
+    """Roughly the steps that one look at a value takes."""
+    if isinstance(value, str):
+        return 1 + len(value) // 32
+    if isinstance(value, dict):
+        return 1 + len(value) + sum(map(len, value)) // 256
+    return 1 + len(value) if isinstance(value, list) else 1
