@@ -1,0 +1,59 @@
+"""`runnerd explain`."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from runnerd.cli.common import ConfigOption
+from runnerd.config import locate
+
+EXAMPLES = (
+    "runnerd explain .github/workflows",
+    "runnerd explain gpu.yml --repository acme/solver",
+    "runnerd explain gpu.yml --config new.toml --json",
+)
+
+
+def explain(
+    workflows: Annotated[
+        list[Path],
+        typer.Argument(
+            metavar="WORKFLOW",
+            help="Workflow files, or directories of them.",
+            readable=False,  # one unreadable file must not stop the others
+        ),
+    ],
+    config: ConfigOption = None,
+    repository: Annotated[
+        str | None,
+        typer.Option(
+            metavar="OWNER/REPO",
+            help="Whose workflows they are. Default: the checkout's origin, "
+            "or else the config's first repository.",
+        ),
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")] = False,
+) -> None:
+    """Show which pool each job of a workflow would get, offline."""
+    from runnerd.workflows import files, offline, report
+    from runnerd.workflows.answers import Judge, Verdict
+
+    path = locate.find(config)
+    if path is None:
+        places = " or ".join(map(str, locate.search_path()))
+        raise locate.ConfigError(f"there is no config at {places}; write one with: runnerd init")
+    settings = offline.load(path)
+    repository = offline.repository(settings, repository, workflows[0])
+
+    explained = list(files.explain_all(workflows, Judge(settings, repository)))
+    if as_json:
+        print(json.dumps(report.as_json(explained, repository), indent=2))
+    else:
+        report.print_text(explained, repository)
+    report.print_errors(explained)
+    if any(workflow.error for workflow in explained):
+        raise typer.Exit(2)
+    if report.tally(explained)[Verdict.UNSERVED]:
+        raise typer.Exit(1)

@@ -1,0 +1,116 @@
+"""Where a job would go. The planner's router decides; this adds what only the workflow tells."""
+
+import re
+from collections.abc import Iterator
+from enum import StrEnum
+from typing import NamedTuple
+
+from runnerd.config.fields import suggest
+from runnerd.config.pools import Pool
+from runnerd.config.settings import Config
+from runnerd.model import Job, JobState, Origin
+from runnerd.planner.routing import Router, Routing
+from runnerd.text import span
+from runnerd.workflows.needs import Needs
+from runnerd.workflows.values import Unknown
+
+_HOSTED = re.compile(r"(ubuntu|windows|macos)-(latest|slim|[0-9]).*")
+_OTHER_SYSTEMS = frozenset({"windows", "macos"})
+
+
+class Verdict(StrEnum):
+    SERVED = "served"
+    UNSERVED = "unserved"
+    HOSTED = "hosted"
+    ELSEWHERE = "elsewhere"  # meant for runners that are not runnerd's
+    UNRESOLVED = "unresolved"
+    CALL = "call"
+    SKIPPED = "skipped"
+
+
+class Answer(NamedTuple):
+    verdict: Verdict
+    reason: str = ""
+    pools: tuple[str, ...] = ()  # in the order in which they are tried
+    notes: tuple[str, ...] = ()
+
+
+class Judge:
+    def __init__(self, config: Config, repository: str) -> None:
+        self.repository = repository
+        self._pools = config.pools
+        self._router = Router(config)
+        self._labels = sorted({label for p in config.pools.values() for label in p.label_set})
+        self._groups = {s.name: (s.runner_group or "Default").lower() for s in config.github.scopes}
+
+    def answer(self, needs: Needs, origin: Origin) -> Answer:
+        if needs.unresolved:
+            return Answer(Verdict.UNRESOLVED, needs.unresolved)
+        labels = frozenset(label.lower() for label in needs.labels)
+        job = Job(0, 0, self.repository, "", labels, JobState.QUEUED, 0.0, origin=origin)
+        routing = self._router.route(job)
+        if not routing.routes:
+            return self._miss(needs, labels, routing)
+
+        # The daemon never learns a job's group, but GitHub goes by it.
+        routes = [r for r in routing.routes if _group(needs) in ("", self._groups[r.scope])]
+        if not routes:
+            name, scope = routing.routes[0]
+            reason = f"pool {name} has its labels, but registers in group {self._groups[scope]}"
+            return Answer(Verdict.UNSERVED, f"{reason}, so GitHub would not give it the job")
+        names = tuple(dict.fromkeys(route.pool for route in routes))
+        if lack := _container_lack(self._pools[names[0]], needs):
+            return Answer(Verdict.UNSERVED, f"it goes to pool {names[0]}, which {lack}", names)
+        return Answer(Verdict.SERVED, "", names, tuple(self._notes(needs, labels, names)))
+
+    def _miss(self, needs: Needs, labels: frozenset[str], routing: Routing) -> Answer:
+        strange = sorted(labels.difference(self._labels))
+        if len(labels) == 1 and strange and _HOSTED.fullmatch(strange[0]):
+            return Answer(Verdict.HOSTED)
+        if _OTHER_SYSTEMS.intersection(strange):
+            return Answer(Verdict.ELSEWHERE, "runnerd runs only Linux jobs")
+        if needs.group and _group(needs) not in self._groups.values():
+            hint = suggest(_group(needs), self._groups.values())
+            return Answer(Verdict.ELSEWHERE, f"no scope has runner_group {needs.group}{hint}")
+        hints = [
+            "; write several labels as a list, in [ ]"
+            if re.search("[, ]", label)
+            else suggest(label, self._labels)
+            for label in strange[:3]
+        ]
+        return Answer(Verdict.UNSERVED, routing.reason + "".join(dict.fromkeys(hints)))
+
+    def _notes(self, needs: Needs, labels: frozenset[str], names: tuple[str, ...]) -> Iterator[str]:
+        if isinstance(needs.timeout, Unknown):
+            yield f"timeout-minutes is not checked: {needs.timeout.why}"
+        for name in names:
+            pool = self._pools[name]
+            if isinstance(needs.timeout, float) and needs.timeout > pool.job_timeout:
+                yield (
+                    f"timeout-minutes allows {span(needs.timeout)}, but pool {name} ends a job "
+                    f"after {span(pool.job_timeout)} (see job_timeout)"
+                )
+            if lack := _container_lack(pool, needs):
+                yield f"it fails if it is passed on to pool {name}, which {lack}"
+        if not self._pools[names[0]].has_accelerators:
+            for name, pool in self._pools.items():
+                if name not in names and pool.has_accelerators and labels <= pool.label_set:
+                    yield f"it can take a runner of pool {name} too; give it a label such as cpu"
+
+
+def _group(needs: Needs) -> str:
+    """A workflow may say whose group it means."""
+    return re.sub("^(org|organization|ent|enterprise)/", "", needs.group.lower())
+
+
+def _container_lack(pool: Pool, needs: Needs) -> str:
+    if not needs.containers:
+        return ""
+    what = " or ".join(needs.containers)
+    if pool.container:
+        return f"runs the runner itself in a container; its {what} would need job_containers"
+    if not pool.job_containers:
+        return f"has no job_containers for its {what}"
+    if "services" in needs.containers and not pool.job_containers.is_docker_like:
+        return f"has {pool.job_containers.engine}; services need Docker or Podman"
+    return ""

@@ -1,0 +1,83 @@
+"""What one leg of a job asks of a runner."""
+
+import math
+from typing import Any, NamedTuple
+
+from runnerd.config.fields import suggest
+from runnerd.workflows.expressions import Evaluator
+from runnerd.workflows.limits import MAX_LABEL, MAX_LABELS, WorkflowError
+from runnerd.workflows.values import Unknown, as_number, as_text, first_unknown
+
+
+class Needs(NamedTuple):
+    labels: tuple[str, ...]
+    group: str
+    unresolved: str  # why the labels or the group are not all known
+    timeout: float | Unknown | None  # seconds
+    containers: tuple[str, ...]  # the keys that ask for one
+
+
+def read(job: dict[str, Any], evaluator: Evaluator) -> Needs:
+    runs_on = evaluator.resolve(job["runs-on"])
+    group: Any = None
+    if isinstance(runs_on, dict):
+        keys = ("group", "labels")
+        if stray := next((key for key in runs_on if key not in keys), None):
+            raise WorkflowError(
+                f"runs-on takes group and labels, not {stray}{suggest(stray, keys)}"
+            )
+        group = runs_on.get("group")
+        runs_on = runs_on.get("labels")
+    items = [inner for item in _listed(runs_on) for inner in _listed(item)]
+    if any(isinstance(item, dict | list) for item in (*items, group)):
+        raise WorkflowError("a label or group of runs-on should be text")
+    labels = tuple(filter(None, map(as_text, items)))
+    if len(items) > MAX_LABELS or any(len(as_text(x)) > MAX_LABEL for x in (*items, group)):
+        raise WorkflowError(f"runs-on takes at most {MAX_LABELS} labels of {MAX_LABEL} characters")
+    unknown = first_unknown(*items, group)
+    return Needs(
+        labels,
+        as_text(group),
+        unknown.why if unknown else "",
+        _timeout(evaluator.resolve(job.get("timeout-minutes"))),
+        _containers(job, evaluator),
+    )
+
+
+def _listed(value: Any) -> list[Any]:
+    return value[: MAX_LABELS + 1] if isinstance(value, list) else [value]
+
+
+def _timeout(minutes: Any) -> float | Unknown | None:
+    if minutes is None or isinstance(minutes, Unknown):
+        return minutes
+    seconds = as_number(minutes) * 60
+    return seconds if math.isfinite(seconds) else Unknown("it is not a number")
+
+
+def _containers(job: dict[str, Any], evaluator: Evaluator) -> tuple[str, ...]:
+    def has_image(container: Any) -> bool:
+        """GitHub starts none for an empty name, which is how a matrix leaves it out."""
+        if not isinstance(container, dict):
+            container = evaluator.resolve(container)
+        if isinstance(container, dict):
+            container = evaluator.resolve(container.get("image"))
+        return bool(container)
+
+    services = job.get("services")
+    services = services if isinstance(services, dict) else evaluator.resolve(services)
+    wanted = {
+        "container": has_image(job.get("container")),
+        "services": any(
+            map(has_image, services.values() if isinstance(services, dict) else [services])
+        ),
+    }
+    return tuple(key for key, asked in wanted.items() if asked)
+
+
+def has_docker_step(job: dict[str, Any]) -> bool:
+    steps = job.get("steps")
+    return isinstance(steps, list) and any(
+        isinstance(step, dict) and as_text(step.get("uses")).startswith("docker://")
+        for step in steps
+    )
