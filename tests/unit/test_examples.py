@@ -1,0 +1,45 @@
+import json
+import shutil
+import tomllib
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+from runnerd.cli import app
+from runnerd.config.load import load
+from runnerd.planner.routing import overlaps
+
+ROOT = Path(__file__).parents[2] / "examples"
+EXAMPLES = sorted(path.name for path in ROOT.iterdir() if path.is_dir())
+
+
+@pytest.fixture(params=EXAMPLES)
+def example(request, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    return shutil.copytree(ROOT / request.param, tmp_path / request.param)
+
+
+def test_the_daemon_would_load_the_config(example, tmp_path):
+    secrets = tmp_path / ".config/runnerd"
+    secrets.mkdir(parents=True)
+    (secrets / "token").write_text("ghp_example\n")
+    (secrets / "gcp.json").write_text('{"type": "service_account"}')
+    assert not overlaps(load(example / "config.toml"))
+
+
+def test_every_job_is_served_without_a_note_and_every_pool_is_used(example):
+    config = example / "config.toml"
+    result = CliRunner().invoke(app, ["explain", str(example), "--config", str(config), "--json"])
+    assert result.exit_code == 0, result.output
+    (workflow,) = json.loads(result.stdout)["workflows"]
+    outcomes = [outcome for job in workflow["jobs"] for outcome in job["outcomes"]]
+    assert {outcome["verdict"] for outcome in outcomes} <= {"served", "hosted"}
+    assert not [note for outcome in outcomes for note in outcome["notes"]]
+    used = {pool for outcome in outcomes for pool in outcome["pools"]}
+    assert used == set(tomllib.loads(config.read_text())["pools"])
+
+
+def test_the_index_lists_it(example):
+    assert (example / "README.md").exists()
+    assert f"]({example.name})" in (ROOT / "README.md").read_text()
