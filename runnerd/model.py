@@ -50,6 +50,12 @@ class Queue:
     unreadable: bool = False  # none of its repositories could be read
 
 
+class Quota(NamedTuple):
+    limit: int
+    remaining: int
+    reset_at: float
+
+
 @dataclass(frozen=True, slots=True)
 class Gpu:
     id: str
@@ -136,7 +142,8 @@ class Allocation:
     reason: str = ""
     submitted: bool = False  # the backend may have heard of it
     handle: str = ""  # the backend's own id
-    equipped: bool = True  # False while it is a machine of its own that has no agent yet
+    own_machine: bool = False  # it is a machine of its own, which only a release ends
+    equipped: bool = True  # False while such a machine has no agent yet
     reachable: bool = False  # such a machine lets us in
     env: tuple[tuple[str, str], ...] = ()
     presence: Presence = Presence.UNKNOWN
@@ -176,6 +183,11 @@ class Allocation:
         return min(max((self.ended_at or now) - self.held_since, 0), lifetime)
 
     @property
+    def signalled(self) -> bool:
+        """Its agent says that it was ended from outside."""
+        return self.interrupted and self.finished
+
+    @property
     def is_launching(self) -> bool:
         """If it dies now, it is a failed launch."""
         return self.ready_at is None or (self.runners > 0 and not self.connected)
@@ -206,6 +218,8 @@ class Runner:
     repository: str = ""  # its job's
     run_id: int | None = None  # according to the agent
     job_id: int | None = None  # according to GitHub
+    job_name: str = ""
+    queued_at: float | None = None
     job_ended_at: float | None = None
     job_lasted: float = 0.0  # by the agent's clock
     stop_sent_at: float | None = None
@@ -215,6 +229,39 @@ class Runner:
     problem: str = ""
     retry_at: float = 0.0
     ended_at: float | None = None
+
+    @property
+    def waited(self) -> float | None:
+        """How long its job was queued."""
+        return max(self.busy_at - self.queued_at, 0) if self.busy_at and self.queued_at else None
+
+    def busy_for(self, now: float) -> float:
+        if self.job_lasted or self.busy_at is None:
+            return self.job_lasted
+        return max((self.job_ended_at or self.ended_at or now) - self.busy_at, 0)
+
+
+@dataclass(frozen=True, slots=True)
+class Pause:
+    """An operator's order."""
+
+    name: str  # "pool NAME" or "host NAME"
+    note: str
+    created_at: float
+    ended_at: float | None = None
+
+    @property
+    def kind(self) -> str:
+        return self.name.partition(" ")[0]
+
+    @property
+    def subject(self) -> str:
+        return self.name.partition(" ")[2]
+
+    @property
+    def reason(self) -> str:
+        note = f" ({self.note})" if self.note else ""
+        return f"{self.name} is paused{note}; undo that with: runnerd resume {self.subject}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -276,6 +323,7 @@ class JobResult(NamedTuple):
     conclusion: str
     runner: str
     has_failed_step: bool = False
+    failed_early: bool = False  # a step failed before the one that was cut short
 
 
 class RunResult(NamedTuple):

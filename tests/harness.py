@@ -34,6 +34,11 @@ def toml(value):
     return json.dumps(str(value) if isinstance(value, Path) else value)
 
 
+def output(job):
+    """What its steps printed under the simulated runner, without runnerd's own first line."""
+    return job.log.partition("\n")[2]
+
+
 def processes_of(prefix):
     """Those of the allocations so named: agents, and all that carries a runner's mark."""
     found = []

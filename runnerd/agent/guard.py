@@ -31,6 +31,7 @@ read -r -t 60 answer <>"$dir/verdict"
 verdict=$answer
 [[ $verdict == yes ]]
 trap - EXIT
+printf '%s\n' "$(<"$dir/about")"
 """
 
 
@@ -41,10 +42,12 @@ class Arrival(NamedTuple):
 
 
 class Guard:
-    def __init__(self, directory: str, order: messages.Start) -> None:
+    def __init__(self, directory: str, order: messages.Start, about: str) -> None:
+        """`about` goes into the log of a job that may run."""
         self._directory = directory
         self._order = order
         files.create(os.path.join(directory, HOOK), _SCRIPT.encode())
+        files.create(os.path.join(directory, "about"), about.encode(errors="replace"))
         self._ask = self._pipe("ask")
         self._verdict = self._pipe("verdict")
 

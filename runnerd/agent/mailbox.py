@@ -59,7 +59,7 @@ class Mailbox:
 
     def log_tail(self) -> str:
         try:
-            return files.read(self._file(LOG), 2000, tail=True)
+            return files.read(self._file(LOG), messages.MAX_MESSAGE, tail=True)
         except OSError:
             return ""
 

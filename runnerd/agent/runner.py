@@ -16,6 +16,7 @@ IDLE_GRACE = 120  # lets a living daemon deregister an idle runner first
 _HANDOVER = 2  # for a job that was assigned just before the runner was deregistered
 _REFUSAL_GRACE = 15  # for the runner to send GitHub the log that says why
 _TERM_GRACE = 12  # leaves most of Slurm's usual KillWait for the after hook
+_MAX_LINES = 500
 _STATUS_LINE = re.compile(r"^[\d-]+ [\d:]+Z: (.*)")
 _VERSION = re.compile(r"^Current runner version: '([\d.]{1,20})'")
 # A job's name is printed raw, so it may have broken this line in two.
@@ -49,6 +50,7 @@ class Runner:
         self._mailbox = mailbox
         self._result = ""
         self._pending = b""
+        self._lines = 0
         self._tail: Deque[str] = collections.deque(maxlen=3)
         self._terminated = False
 
@@ -61,7 +63,9 @@ class Runner:
         if spec.before:
             hooks.run("before", spec.before, setting, os.path.join(setting.directory, "before.log"))
         self.deadline = time.monotonic() + spec.idle_timeout + IDLE_GRACE
-        self._guard = Guard(os.path.join(setting.directory, "control"), order)
+        self._guard = Guard(
+            os.path.join(setting.directory, "control"), order, _whereabouts(setting)
+        )
         self._process = launch.start(setting, setting_path, order)
         assert self._process.stdout
         self._output = self._process.stdout
@@ -149,6 +153,7 @@ class Runner:
     def _read_line(self, line: str) -> None:
         if line and "Connected to GitHub" not in line:  # printed even when it is not
             self._tail.append(line.replace(self._credential or "\0", "***")[:300])
+            self._log(self._tail[-1])
         version = _VERSION.match(line)
         if version and not self.connected:
             self.version = version.group(1)
@@ -164,6 +169,17 @@ class Runner:
             self._note_job()
         elif result and self.took_job:
             self._result = result.group(1).lower()
+
+    def _log(self, line: str) -> None:
+        """To the agent's own output, from where `runnerd logs` gets it."""
+        self._lines += 1
+        if self._lines <= _MAX_LINES:
+            now = time.time()
+            moment = time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(now))
+            text = _STATUS_LINE.sub(r"\1", line)
+            entry = "{}.{:03}Z {} > {}\n".format(moment, int(now % 1 * 1000), self.name, text)
+            with contextlib.suppress(OSError):
+                os.write(1, entry.encode(errors="replace"))
 
     def _finish(self, code: int) -> None:
         self._process.returncode = code
@@ -198,3 +214,16 @@ class Runner:
             )
         when = "during its job" if self.took_job else "before any job"
         return "the runner exited with code {} {}: {}".format(code, when, "; ".join(self._tail))
+
+
+def _whereabouts(setting: messages.Setting) -> str:
+    """For the job's own log."""
+    known = dict(setting.spec.env, **setting.hardware)
+    parts = ["node " + (known.get("SLURMD_NODENAME") or os.uname().nodename)]
+    for title, variable in (("Slurm job", "SLURM_JOB_ID"), ("TPU VM", "RUNNERD_TPU_NAME")):
+        parts += ["{} {}".format(title, known[variable])] if variable in known else []
+    gpus = [
+        "{} ({})".format(gpu.number, gpu.name) if gpu.name else gpu.number for gpu in setting.gpus
+    ]
+    parts.append("GPUs " + ", ".join(gpus) if gpus else "no GPUs")
+    return "runnerd: {}; allocation {}".format("; ".join(parts), setting.spec.allocation)

@@ -14,6 +14,7 @@ from runnerd.model import Allocation, Gpu, Inventory, Presence, Sighting
 
 class Hosts:
     makes_machines = False
+    signal_means_loss = True
     rest = 0.0
 
     def __init__(self, config: HostsBackend, machines: Mapping[str, Machine]) -> None:
@@ -63,5 +64,4 @@ class Hosts:
 
     async def release(self, allocation: Allocation) -> Ending:
         hook_failure = await self.machine(allocation).end_agent(allocation.name)
-        # A signal from outside is what a host that shuts down sends.
-        return Ending(hook_failure, bool(hook_failure), lost=allocation.interrupted)
+        return Ending(hook_failure, failed=bool(hook_failure))

@@ -41,7 +41,7 @@ class Observation:
     inventory: Inventory | None = None
     problem: str = ""
     strays: dict[str, Stray] = field(default_factory=dict)
-    warnings: list[str] = field(default_factory=list)  # of strays that have to be left for now
+    warnings: list[str] = field(default_factory=list)  # of single things that cannot be seen
 
 
 class Ending(NamedTuple):
@@ -57,6 +57,7 @@ class Backend(Protocol):
     # Each allocation is a machine of its own. Its mailbox is opened and its agent started only
     # once it is seen running, and its files go when it does.
     makes_machines: bool
+    signal_means_loss: bool  # its agents get none from outside but when their machine shuts down
     machines: Mapping[str, Machine]  # those that are always there, by host
 
     async def run(self) -> None:

@@ -24,6 +24,7 @@ _ASKS = 6  # with back-off, two minutes
 
 class Slurm:
     makes_machines = False
+    signal_means_loss = False
 
     def __init__(self, config: SlurmBackend, machine: Machine, pools: Iterable[Pool] = ()) -> None:
         self._clusters = sorted({c for pool in pools for c in pool.slurm.clusters or [""]}) or [""]

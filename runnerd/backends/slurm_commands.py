@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from runnerd.config.pools import Pool
@@ -34,6 +34,16 @@ _ADVICE = {
     re.compile(r"^PartitionTimeLimit|MaxWallDuration"): "lower job_timeout or max_lifetime",
     re.compile(r"^Partition(Config|NodeLimit)|^BadConstraints"): "the partition cannot grant this",
     re.compile(r"^(QOS|Assoc)Max\w+Per(Job|Node)"): "it asks for more than one job may have",
+}
+# What the commonest of the others mean.
+_MEANING = {
+    re.compile(r"^Priority"): "others are ahead in Slurm's queue",
+    re.compile(r"^Resources"): "it is next, once enough is free",
+    re.compile(r"^Partition(Down|Inactive)"): "the partition starts nothing now",
+    re.compile(r"^ReqNodeNotAvail|^Nodes required"): "its nodes are down or reserved",
+    re.compile(r"^JobHeld"): "somebody has put it on hold",
+    re.compile(r"^(QOS|Assoc)\w*(Minutes|Billing)"): "the account is out of compute time for now",
+    re.compile(r"^(QOS|Assoc)"): "the account is at one of Slurm's limits",
 }
 # The controller may have accepted the job all the same.
 _UNCLEAR = re.compile(r"timed out|Zero Bytes|Connection reset|Unexpected message|receive failure")
@@ -158,7 +168,12 @@ def _sighting(handle: str, state: str, start: str, reason: str, one_partition: b
         return Sighting(Presence.PRESENT, "", handle, running=True)
     if state != "PENDING":
         return Sighting(Presence.PRESENT, f"Slurm shows it as {state}", handle)
-    advice = next((f" ({text})" for sign, text in _ADVICE.items() if sign.search(reason)), "")
+    advice = _gloss(_ADVICE, reason)
     expected = float(start) if re.fullmatch(r"[0-9]{1,11}", start) else None
     hopeless = bool(advice) and one_partition  # of several, the reason is only one's
-    return Sighting(Presence.PRESENT, reason + advice, handle, False, expected, hopeless)
+    reason += advice or _gloss(_MEANING, reason)
+    return Sighting(Presence.PRESENT, reason, handle, False, expected, hopeless)
+
+
+def _gloss(texts: Mapping[re.Pattern[str], str], reason: str) -> str:
+    return next((f" ({text})" for sign, text in texts.items() if sign.search(reason)), "")

@@ -39,6 +39,7 @@ _VISIT_TIMEOUT = 15  # a VM that does not answer must not hold up the look at it
 
 class Tpu:
     makes_machines = True
+    signal_means_loss = True
     rest = 0.0
 
     def __init__(
@@ -50,6 +51,7 @@ class Tpu:
         self._api = TpuApi(config)
         self._links = VmLinks(config, state_dir, make_machine)
         self._creations: dict[str, str] = {}  # the operation of each allocation, until it is done
+        self._out_of_reach: dict[str, list[str]] = {}  # by zone: what is said of such strays
         self._absences = {zone: Absences(_SETTLE) for zone in config.zones}
 
     async def run(self) -> None:
@@ -117,32 +119,32 @@ class Tpu:
         seen = dict(zip((a.name for a in allocations), await asyncio.gather(*looks), strict=True))
         missing = [name for name, sighting in seen.items() if sighting is None and not problem]
         sightings = {name: sighting for name, sighting in seen.items() if sighting}
+        unknown = (s.reason for s in sightings.values() if s.presence is Presence.UNKNOWN)
+        warnings = [f"in {zone}: {reason}" for reason in unknown if reason]
         for name in self._absences[zone].confirmed(missing):
             sightings[name] = Sighting(Presence.GONE, "Google does not know it")
-        strays, warnings = {}, []
+        strays, out_of_reach = {}, []
         for name, found in ours.items() if with_strays else ():
             stray = await self._examine(name, zone, found)
             if isinstance(stray, Stray):
                 strays[name] = stray
             elif stray:
-                warnings.append(stray)
+                out_of_reach.append(stray)
+        if with_strays:
+            self._out_of_reach[zone] = out_of_reach
+        warnings += self._out_of_reach.get(zone, [])
         return Observation(sightings, None, problem, strays, warnings)
 
     async def _sight(self, allocation: Allocation, found: dict[str, Resource]) -> Sighting | None:
         """None if it has never been seen, and is not there now."""
         zone, name = allocation.host, allocation.name
         try:
-            if (creation := self._creations.get(name)) and not allocation.running_at:
-                operation = await self._api.get(creation) or {"done": True}
-                if operation.get("error"):
-                    return resources.failure(zone, operation["error"])
-                if operation.get("done"):
-                    self._creations.pop(name, None)
-                elif not found:
-                    return Sighting(Presence.PRESENT, "its VM is being created")
+            if sighting := await self._sight_creation(allocation, is_listed=bool(found)):
+                return sighting
             found = found or await self._look_up(allocation)  # a list can skip it
-        except ApiError:
-            return Sighting(Presence.UNKNOWN)
+        except ApiError as error:
+            if not found:
+                return Sighting(Presence.UNKNOWN, str(error))
         if QUEUED in found and (sighting := resources.of_request(zone, found[QUEUED])):
             return await self._after_last_words(name, sighting)
         if NODES in found:
@@ -152,6 +154,20 @@ class Tpu:
             return Sighting(state, f"its request is {found[QUEUED].state}", found[QUEUED].handle)
         if allocation.running_at:
             return Sighting(Presence.GONE, "its VM was deleted", interrupted=True, lost=True)
+        if time.time() > allocation.created_at + 10 * _SETTLE:
+            return Sighting(Presence.GONE, "Google does not know it")
+        return None
+
+    async def _sight_creation(self, allocation: Allocation, is_listed: bool) -> Sighting | None:
+        """A zone without capacity says so only here."""
+        if (creation := self._creations.get(allocation.name)) and not allocation.running_at:
+            operation = await self._api.get(creation) or {"done": True}
+            if operation.get("error"):
+                return resources.failure(allocation.host, operation["error"])
+            if operation.get("done"):
+                self._creations.pop(allocation.name, None)
+            elif not is_listed:
+                return Sighting(Presence.PRESENT, "its VM is being created")
         return None
 
     async def _look_up(self, allocation: Allocation) -> dict[str, Resource]:

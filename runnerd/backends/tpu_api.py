@@ -4,6 +4,8 @@ import asyncio
 import functools
 import json
 from typing import Any
+from urllib.parse import urlsplit
+from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
 import google.auth
@@ -32,6 +34,10 @@ class TpuApi:
     def __init__(self, config: TpuBackend) -> None:
         self._config = config
         self._session: aiohttp.ClientSession | None = None
+        # By hand, as aiohttp would read ~/.netrc too, and object to a second credential.
+        scheme, host = urlsplit(config.endpoint)[:2]
+        proxy = None if proxy_bypass(host) else getproxies().get(scheme)
+        self._proxy = proxy if not proxy or "://" in proxy else f"http://{proxy}"
         self._credentials: Any = None
         self._refreshing = asyncio.Lock()
 
@@ -42,11 +48,17 @@ class TpuApi:
         headers = {"Authorization": f"Bearer {await self._token()}"}
         if self._session is None:
             timeout = aiohttp.ClientTimeout(_TIMEOUT)
-            self._session = aiohttp.ClientSession(timeout=timeout, trust_env=True)
+            self._session = aiohttp.ClientSession(timeout=timeout)
         url = f"{self._config.endpoint}/v2/{name}"
         try:
             async with self._session.request(
-                method, url, params=query, json=body, headers=headers, allow_redirects=False
+                method,
+                url,
+                params=query,
+                json=body,
+                headers=headers,
+                allow_redirects=False,
+                proxy=self._proxy,
             ) as reply:
                 status, answer = reply.status, _object(await reply.read())
         except (aiohttp.ClientError, TimeoutError) as error:

@@ -1,26 +1,39 @@
 """The `runnerd` command. Each command imports what it needs when it runs, to start fast."""
 
+import sys
+from collections.abc import Callable, Sequence
 from typing import Annotated
 
 import typer
 
 from runnerd import __version__
-from runnerd.cli import cleanup, demo, run, status
+from runnerd.cli import cleanup, demo, logs, pause, reload, run, status, usage
 from runnerd.cli.common import fail
 from runnerd.config.locate import ConfigError
 
 app = typer.Typer(
     no_args_is_help=True,
-    add_completion=False,
     # Typer's own tracebacks can show local variables, and so credentials.
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command()(run.run)
-app.command()(status.status)
-app.command()(cleanup.cleanup)
-app.command()(demo.demo)
+
+
+def _add(command: Callable[..., None], examples: Sequence[str]) -> None:
+    lines = "".join(f"\n  {example}" for example in examples)
+    app.command(epilog=f"\b\nExamples:{lines}")(command)  # \b keeps the lines apart
+
+
+_add(run.run, run.EXAMPLES)
+_add(status.status, status.EXAMPLES)
+_add(logs.logs, logs.EXAMPLES)
+_add(usage.usage, usage.EXAMPLES)
+_add(pause.pause, pause.PAUSE_EXAMPLES)
+_add(pause.resume, pause.RESUME_EXAMPLES)
+_add(reload.reload, reload.EXAMPLES)
+_add(cleanup.cleanup, cleanup.EXAMPLES)
+_add(demo.demo, demo.EXAMPLES)
 
 
 def _show_version(wanted: bool) -> None:
@@ -35,10 +48,15 @@ def _root(
         bool, typer.Option("--version", callback=_show_version, help="Show the version.")
     ] = False,
 ) -> None:
-    """One-job GitHub Actions runners on Slurm clusters and shared machines."""
+    """One-job GitHub Actions runners on Slurm clusters, GPU boxes and Cloud TPUs.
+
+    To begin: runnerd init, runnerd check --launch, runnerd run.
+    """
 
 
 def main() -> None:
+    # A terminal with an old locale must not turn a job's name into a traceback.
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         app(prog_name="runnerd")
     except ConfigError as error:

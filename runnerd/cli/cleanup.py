@@ -7,12 +7,14 @@ import typer
 from runnerd.cli.common import ConfigOption, fail, load_config
 from runnerd.text import printable
 
+EXAMPLES = ("runnerd cleanup --dry-run",)
+
 
 def cleanup(
     config: ConfigOption = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
 ) -> None:
-    """With no daemon running, give back all that has no job, and remove leftover runners."""
+    """Give back all that has no job, when no daemon is running."""
     settings = load_config(config)
 
     import asyncio
@@ -30,8 +32,8 @@ def cleanup(
         print(printable(line))
 
     async def sweep() -> list[str]:
-        async with moving_in(settings, read_only=dry_run) as home:
-            work = Cleanup(settings, home.installation, home.store, home.client)
+        async with moving_in(settings, on_a_copy=dry_run) as home:
+            work = Cleanup(settings, home.installation, home.store)
             await work.run(dry_run, say)
             return work.problems
 

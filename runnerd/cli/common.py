@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, NoReturn
 import typer
 
 from runnerd.config import locate
+from runnerd.daemon import control
 from runnerd.text import printable
 
 if TYPE_CHECKING:
@@ -21,6 +22,16 @@ ConfigOption = Annotated[
         "then /etc/runnerd/config.toml.",
     ),
 ]
+
+
+def state_dir_of(given: Path | None) -> Path:
+    return locate.state_dir(locate.find(given))
+
+
+def no_daemon(state_dir: Path) -> NoReturn:
+    last = control.read_snapshot(state_dir)
+    where = f"; one last ran on {last['host']}" if last else ""
+    fail(f"no daemon answers on this machine for state_dir {state_dir}{where}")
 
 
 def load_config(given: Path | None) -> "Config":

@@ -7,6 +7,8 @@ import typer
 
 from runnerd.cli.common import fail
 
+EXAMPLES = ("runnerd demo", "runnerd demo --runner-dir ~/actions-runner")
+
 
 def demo(
     runner_dir: Annotated[

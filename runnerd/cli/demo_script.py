@@ -8,12 +8,12 @@ import tempfile
 import time
 from pathlib import Path
 
-from runnerd.cli.render import print_status
+from runnerd.cli.page import Page
+from runnerd.cli.status_page import compose
 from runnerd.config.load import build
 from runnerd.config.settings import Config
 from runnerd.daemon import logs
-from runnerd.daemon.core import Core
-from runnerd.daemon.daemon import running
+from runnerd.daemon.daemon import Daemon, running
 from runnerd.standin import simulated
 from runnerd.standin.server import StandIn, serving
 from runnerd.standin.world import Job, World
@@ -82,7 +82,7 @@ def _queue_jobs(world: World) -> list[Job]:
     return [*tests, world.queue(run, "upload", ["self-hosted", "small"], needs=tests[-1])]
 
 
-async def _watch(daemon: Core, world: World) -> list[str]:
+async def _watch(daemon: Daemon, world: World) -> list[str]:
     began = time.monotonic()
     told: dict[str, str] = {}
     shown = False
@@ -103,7 +103,7 @@ async def _watch(daemon: Core, world: World) -> list[str]:
 
         if not shown and sum(bool(job["runner"]) for job in status["jobs"]) == 2:
             print("\n$ runnerd status")
-            print_status({"live": True, **status})
+            compose(Page(), {"live": True, **status}).print()
             print()
             shown = True
         if troubles := [f"pool {p['name']}: {p['reason']}" for p in status["pools"] if p["reason"]]:
@@ -115,7 +115,7 @@ async def _watch(daemon: Core, world: World) -> list[str]:
     return [f"it did not finish within {_TIMEOUT} s"]
 
 
-async def _clean_up(daemon: Core, world: World) -> None:
+async def _clean_up(daemon: Daemon, world: World) -> None:
     """After a failure or Ctrl-C. Agents outlive their daemon, so let it end them first."""
     for job in [job for job in world.jobs.values() if not job.conclusion]:
         world.cancel(job)

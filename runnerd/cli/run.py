@@ -15,6 +15,12 @@ from runnerd.config.locate import ConfigError
 if TYPE_CHECKING:
     from runnerd.config.settings import Config
 
+EXAMPLES = (
+    "runnerd run",
+    "runnerd run --for 55m --log-format json",
+    "GITHUB_TOKEN=... runnerd run --scope acme/solver",
+)
+
 
 class LogFormat(StrEnum):
     TEXT = "text"
@@ -48,7 +54,8 @@ def run(
         seconds = None if duration is None else parse_duration(duration)
     except ValueError as error:
         raise ConfigError(f"--for: {error}") from None
-    settings = _load(locate.find(config), scope)
+    path = locate.find(config)
+    settings = _load(path, scope)
 
     import asyncio
 
@@ -65,7 +72,7 @@ def run(
             "write a config with a container to prevent that"
         )
     try:
-        asyncio.run(serve(settings, seconds))
+        asyncio.run(serve(settings, seconds, lambda: _load(path, scope)))
     except StoreError as error:
         fail(str(error))
     structlog.get_logger().info("runnerd has stopped; running jobs go on")
@@ -81,7 +88,7 @@ def _load(path: Path | None, scope: str | None) -> "Config":
     if not scope:
         raise ConfigError(
             f"there is no config at {' or '.join(map(str, locate.search_path()))}; "
-            "write one, or set GITHUB_TOKEN and run: runnerd run --scope owner/repo"
+            "write one with runnerd init, or set GITHUB_TOKEN and add --scope owner/repo"
         )
     arch = "arm64" if os.uname().machine == "aarch64" else "x64"
     pool = {"labels": ["self-hosted", "linux", arch], "allow_unconfined": True}

@@ -1,29 +1,66 @@
 """`runnerd status`."""
 
+import contextlib
 import json
-from typing import Annotated
+import time
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 
-from runnerd.cli.common import ConfigOption, fail
-from runnerd.config import locate
+from runnerd.cli.common import ConfigOption, fail, state_dir_of
 from runnerd.daemon import control
+
+EXAMPLES = ("runnerd status --watch", "runnerd status --json | jq '.jobs[].reason'")
+_INTERVAL = 1.0
 
 
 def status(
     config: ConfigOption = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")] = False,
+    watch: Annotated[bool, typer.Option("--watch", "-w", help="Keep it up to date.")] = False,
 ) -> None:
-    """Show pools, jobs, allocations and runners, and why each waits."""
-    state_dir = locate.state_dir(locate.find(config))
+    """Show pools, jobs and allocations, and why each waits."""
+    state_dir = state_dir_of(config)
+    if watch:
+        with contextlib.suppress(KeyboardInterrupt):
+            _watch(state_dir, as_json)
+    elif as_json:
+        print(json.dumps(_report(state_dir), indent=2))
+    else:
+        from runnerd.cli.page import Page
+        from runnerd.cli.status_page import compose
+
+        compose(Page(), _report(state_dir)).print()
+
+
+def _report(state_dir: Path) -> dict[str, Any]:
     live = control.ask(state_dir, "status")
     report = live or control.read_snapshot(state_dir)
     if report is None:
         fail(f"no daemon has run with state_dir {state_dir}; start one with: runnerd run")
-    report = {"live": live is not None, **report}
-    if as_json:
-        print(json.dumps(report, indent=2))
-    else:
-        from runnerd.cli.render import print_status
+    return {"live": live is not None, **report}
 
-        print_status(report)
+
+def _watch(state_dir: Path, as_json: bool) -> None:
+    """In a pipe, it prints again whenever something has changed."""
+    from rich.live import Live
+
+    from runnerd.cli.page import Page
+    from runnerd.cli.status_page import compose
+
+    console, last = Page().console, None
+    report = _report(state_dir)
+    with contextlib.ExitStack() as stack:
+        live = None
+        if console.is_terminal and not console.is_dumb_terminal and not as_json:
+            live = stack.enter_context(Live(console=console, screen=True, auto_refresh=False))
+        while True:
+            if live:
+                live.update(compose(Page(console), report).text, refresh=True)
+            elif (news := {**report, "time": None, "quota": None}) != last:
+                last = news
+                page = compose(Page(console), report)
+                print(json.dumps(report) if as_json else f"{page.text.plain}\n", flush=True)
+            time.sleep(_INTERVAL)
+            report = _report(state_dir)

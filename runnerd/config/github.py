@@ -1,4 +1,4 @@
-"""The [github] and [webhook] sections."""
+"""The [github], [webhook] and [metrics] sections."""
 
 import json
 import os
@@ -149,10 +149,8 @@ class GitHub(Section):
         return f"{self.url}/api/v3"
 
 
-class Webhook(Section):
+class Listener(Section):
     listen: str
-    secret: SecretStr | None = None
-    secret_file: LocalPath | None = None
 
     @field_validator("listen")
     @classmethod
@@ -161,6 +159,16 @@ class Webhook(Section):
         if not match or not 0 < int(match[1]) < 65536:
             raise ValueError('should be an address and a port, such as "127.0.0.1:8080"')
         return text
+
+    @property
+    def address(self) -> tuple[str, int]:
+        host, _, port = self.listen.rpartition(":")
+        return host.strip("[]"), int(port)
+
+
+class Webhook(Listener):
+    secret: SecretStr | None = None
+    secret_file: LocalPath | None = None
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -174,8 +182,3 @@ class Webhook(Section):
         if self.secret_file:
             return read_secret(self.secret_file)
         raise ValueError("set secret_file; without a secret, anyone could send events")
-
-    @property
-    def address(self) -> tuple[str, int]:
-        host, _, port = self.listen.rpartition(":")
-        return host.strip("[]"), int(port)

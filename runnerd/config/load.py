@@ -1,5 +1,7 @@
 """Loading a config, with every problem named by its key."""
 
+import contextlib
+import copy
 from pathlib import Path
 from typing import Any, get_args
 
@@ -11,6 +13,8 @@ from runnerd.config.locate import ConfigError, read_toml
 from runnerd.config.settings import Config
 from runnerd.text import printable
 
+# Leaving out a misspelling of one of these would only bring on further errors.
+_WITH_CONSEQUENCES = ("backend", "scopes", "gpus", "container", "allow_unconfined", "tpu")
 _WORDING = {
     "missing": "is missing",
     "too_short": "must not be empty",
@@ -46,7 +50,7 @@ def build(values: dict[str, Any], source: str) -> Config:
         try:
             config = Config(**values)
         except ValidationError as error:
-            problems = _describe_all(error.errors())
+            problems = _describe_all(error.errors()) + _problems_of_the_rest(values, error.errors())
         else:
             problems = list(config.problems())
             if not problems:
@@ -55,23 +59,53 @@ def build(values: dict[str, Any], source: str) -> Config:
     raise ConfigError(f"{source}:" + (" " if len(lines) == 1 else "\n  ") + "\n  ".join(lines))
 
 
+def _problems_of_the_rest(values: dict[str, Any], errors: list[ErrorDetails]) -> list[str]:
+    """The checks that span sections, on what is left without the faulty keys."""
+    rest = copy.deepcopy(values)
+    with contextlib.suppress(ValidationError, LookupError, TypeError, AttributeError):
+        for error in errors:
+            _leave_out(rest, error)
+        return list(Config(**rest).problems())
+    return []
+
+
+def _leave_out(values: dict[str, Any], error: ErrorDetails) -> None:
+    match error["loc"]:
+        case ("pools", name, key) if error["type"] == "extra_forbidden" and not suggest(
+            str(key), _WITH_CONSEQUENCES
+        ):
+            values["pools"].get(name, {}).pop(key, None)
+        case ("pools", name, *_):
+            values["pools"].pop(name, None)
+        case ("backends", name, *_):
+            values["backends"].pop(name, None)
+            values["pools"] = {n: p for n, p in values["pools"].items() if p.get("backend") != name}
+        case ("github", *_):
+            values["github"] = {"scopes": values["github"]["scopes"], "token": "left-out"}
+        case (key, *_):
+            values.pop(str(key), None)
+
+
 def _describe_all(errors: list[ErrorDetails]) -> list[str]:
     # pydantic calls a list too short once it has dropped the list's bad items.
     parents = {error["loc"][:n] for error in errors for n in range(len(error["loc"]))}
-    return [_describe(e) for e in errors if e["type"] != "too_short" or e["loc"] not in parents]
+    kept = [e for e in errors if e["type"] != "too_short" or e["loc"] not in parents]
+    return [line for error in kept for line in _describe(error)]
 
 
-def _describe(error: ErrorDetails) -> str:
+def _describe(error: ErrorDetails) -> list[str]:
     location = list(error["loc"])
     if error["type"] == "extra_forbidden":
         message = "unknown key" + suggest(str(location[-1]), _keys_at(location[:-1]))
     else:
         message = error["msg"].removeprefix("Value error, ").removeprefix("Input ")
         message = _WORDING.get(error["type"], message)
+    if error["type"] == "union_tag_invalid":
+        message += suggest(str(error.get("ctx", {}).get("tag")), ("slurm", "hosts", "tpu"))
     if location[:1] == ["backends"] and len(location) > 2:
         del location[2]  # the backend's type, which is no key
     key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in location)
-    return f"{key[1:]}: {message}"
+    return [f"{key[1:]}: {line}" for line in message.split("\n")]
 
 
 def _keys_at(location: list[str | int]) -> list[str]:

@@ -1,6 +1,7 @@
 """The [pools.NAME] sections."""
 
 import re
+from collections.abc import Iterator
 from functools import cached_property
 from typing import Annotated, Any, Literal, Self
 
@@ -191,29 +192,31 @@ class Pool(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
+        if problems := list(self._problems()):
+            raise ValueError("\n".join(problems))
+        return self
+
+    def _problems(self) -> Iterator[str]:
         if self.start_window < _MIN_START_WINDOW:
             least = span(self.idle_timeout + self.job_timeout + _MIN_START_WINDOW)
-            raise ValueError(
+            yield (
                 f"max_lifetime is too short for one job; make it at least {least}, "
                 "or lower job_timeout or idle_timeout"
             )
         if self.most_idle > self.max_runners:
-            raise ValueError(
-                f"min_idle = {self.most_idle} does not fit in max_runners = {self.max_runners}"
-            )
+            yield f"min_idle = {self.most_idle} does not fit in max_runners = {self.max_runners}"
         if self.cancel_after_wait and not self.wait_timeout:
-            raise ValueError('cancel_after_wait needs a deadline, such as wait_timeout = "30m"')
+            yield 'cancel_after_wait needs a deadline, such as wait_timeout = "30m"'
         if self.budget and not self.gpus:
-            raise ValueError("budget counts GPU-hours, and the pool has no gpus")
+            yield "budget counts GPU-hours, and the pool has no gpus"
         if self.slurm.gpu_type and not self.gpus:
-            raise ValueError("slurm.gpu_type needs a count; set gpus = 1")
+            yield "slurm.gpu_type needs a count; set gpus = 1"
         if self.container and self.job_containers:
-            raise ValueError("set either container, for the runner, or job_containers, not both")
+            yield "set either container, for the runner, or job_containers, not both"
         if self.starts_own_runner and self.registration != "token":
-            raise ValueError('container.entrypoint needs registration = "token"')
+            yield 'container.entrypoint needs registration = "token"'
         if self.starts_own_runner and self.keep_failed_workspace:
-            raise ValueError("with container.entrypoint, the workspace is not runnerd's to keep")
-        return self
+            yield "with container.entrypoint, the workspace is not runnerd's to keep"
 
     @property
     def starts_own_runner(self) -> bool:

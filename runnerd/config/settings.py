@@ -22,7 +22,7 @@ from pydantic_settings import (
 from runnerd.config import exposure
 from runnerd.config.backends import LOCAL, Backend, HostsBackend, SlurmBackend, TpuBackend
 from runnerd.config.fields import LocalPath, suggest
-from runnerd.config.github import GitHub, Scope, Webhook
+from runnerd.config.github import GitHub, Listener, Scope, Webhook
 from runnerd.config.locate import default_state_dir
 from runnerd.config.pools import Pool
 from runnerd.model import Place
@@ -52,6 +52,7 @@ class Config(BaseSettings):
     installation: str | None = None
     github: GitHub
     webhook: Webhook | None = None
+    metrics: Listener | None = None
     backends: dict[str, Backend] = Field(default_factory=dict)
     pools: dict[str, Pool] = Field(min_length=1)
     _secret_source: Path | None = None

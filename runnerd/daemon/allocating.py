@@ -22,6 +22,7 @@ from runnerd.text import one_line
 log = structlog.get_logger()
 
 _REMOVAL_ATTEMPTS = 3
+_LOG_TIMEOUT = 3
 
 
 class Allocator:
@@ -35,7 +36,7 @@ class Allocator:
 
     def add(self, request: Request) -> Allocation:
         backend = self._backends[self._config.pools[request.pool].backend]
-        return self._records.add_allocation(request, equipped=not backend.makes_machines)
+        return self._records.add_allocation(request, backend.makes_machines)
 
     async def request(self, allocation: Allocation) -> None:
         name, records = allocation.name, self._records
@@ -66,6 +67,7 @@ class Allocator:
         records.change_allocation(name, handle=handle, presence=Presence.PRESENT)
         if records.store.allocations[name].state is AllocationState.REQUESTED:
             records.change_allocation(name, state=AllocationState.PENDING)
+        records.clear_trouble(pool_key(allocation.pool, ""), Fault.QUOTA)
         return records.clear_trouble(
             pool_key(allocation.pool, allocation.host), Fault.UNAVAILABLE, Fault.REFUSED
         )
@@ -104,7 +106,8 @@ class Allocator:
         """False if there is no more to do, as nothing outside heard of it or can be reached."""
         name = action.allocation
         allocation = self._records.store.allocations[name]
-        if not allocation.submitted or not self._config.has(allocation.place):
+        ends_by_itself = not allocation.own_machine and not self._config.has(allocation.place)
+        if not allocation.submitted or ends_by_itself:
             self._end(name, action.reason)
             return False
         self._records.change_allocation(
@@ -116,32 +119,49 @@ class Allocator:
         with contextlib.suppress(StoreError):  # a full disk must not keep hardware
             await self._records.store.flush()
         allocation = self._records.store.allocations[name]
-        backend = self._backends[allocation.backend]
+        backend = self._backends.get(allocation.backend)
+        if backend is None or backend.makes_machines != allocation.own_machine:
+            return self._records.postpone(name, f"backend {allocation.backend} left the config")
+        # Its machine may stay down for long, and a re-run need not wait for that.
+        if allocation.lost or (allocation.signalled and backend.signal_means_loss):
+            self._records.change_allocation(name, lost=True)
+            self._records.note_losses(allocation, allocation.reason)
         try:
+            output = await self.agent_log(name) if backend.makes_machines else ""
             ending = await backend.release(allocation)
-            reason = ending.reason or allocation.reason
-            leftover = ""
+            reason, leftover = ending.reason or allocation.reason, ""
+            if ending.lost:
+                self._records.change_allocation(name, lost=True)
+                self._records.note_losses(allocation, reason)
             if not backend.makes_machines:
                 machine = backend.machine(allocation)
-                if allocation.failed and not allocation.node:  # its agent never got to say why
-                    last_words = one_line(await machine.agent_log(name))
-                    reason = ": ".join(filter(None, [reason, last_words]))
-                if ending.lost:
-                    self._records.change_allocation(name, lost=True)
+                output = await machine.agent_log(name)
                 leftover = await machine.remove_files(name)
         except (BackendError, LinkError, RelayError) as error:
             return self._records.postpone(name, str(error))
+        for observer in self._records.observers:
+            observer.note_output(name, output)
+        if allocation.failed and not allocation.node:  # its agent never got to say why
+            reason = ": ".join(filter(None, [reason, one_line(output)]))
         if leftover:
             if allocation.leases or allocation.attempts < _REMOVAL_ATTEMPTS:
                 return self._records.postpone(name, leftover)
             log.error("remove this by hand", name=name, reason=leftover)
         if allocation.failed or ending.failed:
             self._records.note_launch(allocation, reason)
-        if allocation.lost or ending.lost:
-            self._records.note_losses(allocation, reason)
         if allocation.running_at:  # the quota that it held is free again
             self._records.clear_trouble(pool_key(allocation.pool, ""), Fault.QUOTA)
         return self._end(name, reason)
+
+    async def agent_log(self, name: str) -> str:
+        """Empty if it cannot be had at once."""
+        allocation = self._records.store.allocations.get(name)
+        if allocation and self._config.has(allocation.place):
+            with contextlib.suppress(BackendError, LinkError, RelayError, TimeoutError):
+                async with asyncio.timeout(_LOG_TIMEOUT):
+                    machine = self._backends[allocation.backend].machine(allocation)
+                    return await machine.agent_log(name)
+        return ""
 
     def _end(self, name: str, reason: str) -> None:
         self._records.note_hardware_gone(name, reason)

@@ -30,13 +30,14 @@ _QUIET = 20.0  # for an agent to stop its idle runner, or a new one to report
 
 
 class Cleanup:
-    def __init__(self, config: Config, installation: str, store: Store, client: Client) -> None:
+    def __init__(self, config: Config, installation: str, store: Store) -> None:
         self.problems: list[str] = []
         self._config = config
         self._store = store
         self._changed = asyncio.Event()
         wake = self._changed.set
         records = self._records = Records(config, installation, store, wake)
+        client = self._client = Client(config.github)
         self._github = Runners(client)
         self._fleet = Fleet(
             config, records, Machine, lambda: self._actions.working, wake, lambda *_: None
@@ -63,6 +64,7 @@ class Cleanup:
                     self._tell(before, say)
             finally:
                 await self._actions.finish(0)
+                self._client.close()
                 for link in links:
                     link.cancel()
 
@@ -141,7 +143,11 @@ class Cleanup:
                 self.problems.append(f"{allocation.name} is left: {why}")
 
     def _tell_of_jobs(self, say: Callable[[str], None]) -> set[str]:
-        runners = [r for r in self._store.runners.values() if r.busy_at and not r.exited]
+        runners = [
+            r
+            for r in self._store.runners.values()
+            if r.busy_at and not (r.exited or r.job_ended_at)
+        ]
         for runner in runners:
             say(f"leaving {runner.allocation}: it has a job")
         return {runner.allocation for runner in runners}

@@ -15,6 +15,7 @@ from typing import Any
 _SOCKET = "control.sock"
 _SNAPSHOT = "status.json"
 TIMEOUT = 5
+PATIENCE = 120  # for a command that has the daemon do something
 
 
 @contextlib.contextmanager
@@ -37,13 +38,15 @@ def bind(state_dir: Path) -> socket.socket:
     return listener
 
 
-def ask(state_dir: Path, command: str) -> dict[str, Any] | None:
+def ask(
+    state_dir: Path, command: str, timeout: float = TIMEOUT, **details: Any
+) -> dict[str, Any] | None:
     """None if no daemon answers on this machine."""
     try:
         with socket.socket(socket.AF_UNIX) as connection, _address(state_dir) as address:
-            connection.settimeout(TIMEOUT)
+            connection.settimeout(timeout)
             connection.connect(address)
-            connection.sendall(json.dumps({"command": command}).encode() + b"\n")
+            connection.sendall(json.dumps({"command": command, **details}).encode() + b"\n")
             with connection.makefile("rb") as answer:
                 return dict(json.loads(answer.readline()))
     except (OSError, ValueError):

@@ -38,6 +38,7 @@ log = structlog.get_logger()
 _ACCESS_CHECK_TIMEOUT = 20
 _SAVE_REST = 0.5
 _MINUTE, _HOUR, _DAY = 60.0, 3600.0, 86400.0
+_STALLED = _MINUTE
 _DOUBTS_AT_ONCE = 16
 # Passes and snapshots rest for so many times as long as they took, so that a flood of events
 # leaves the loop time for everything else.
@@ -55,18 +56,23 @@ class Core:
         machine_kind: MachineKind = Machine,
     ) -> None:
         """`publish` is awaited after each save."""
+        self.pools = list(config.pools)
+        self.passes = 0
+        self.refused_config = ""  # why the last reload changed nothing
         self._config = config
         self._store = store
         self._client = client
         self._publish = publish
         self._plan = Plan()
         self._failed_polls: Counter[str] = Counter()
+        self._refusals: dict[str, str] = {}  # by scope
+        self._passed_at = self._read_at = time.monotonic()
         self._save_problem = ""
-        self._passes = Chore("plan", self._pass)
+        self._planning = Chore("plan", self._pass)
         self._saving = Chore("save", self.save)
 
-        wake = self._passes.wake
-        records = self._records = Records(config, installation, store, wake)
+        wake = self._planning.wake
+        records = self.records = Records(config, installation, store, wake)
         self._github = Runners(client)
         self._ledger = Ledger(self._on_job)
         self.finder = Finder(config, client, self._ledger)
@@ -82,26 +88,30 @@ class Core:
         )
         backends = self._fleet.backends
         self._reruns = Reruns(config, records, Runs(client))
+        allocator = Allocator(config, records, backends, self._stock)
+        self.agent_log = allocator.agent_log
         self.actions: Actions = Actions(
             records,
-            Allocator(config, records, backends, self._stock),
+            allocator,
             Registrar(config, records, backends, self._stock, self._github),
             self._reruns,
             self._on_action_done,
         )
 
-    async def begin(self) -> None:
+    async def check_access(self) -> None:
         """A credential that serves no scope is a mistake. An outage is no reason not to start."""
-        self._records.forgive()
         scopes = self._config.github.scopes
         refusals = await asyncio.gather(*map(self._refusal, scopes))
         if all(refusals):
             raise ConfigError("\n".join(dict.fromkeys(refusals)))
-        for scope, refusal in zip(scopes, refusals, strict=True):
-            if refusal:
-                self._records.note_trouble(scope_key(scope.name), Fault.REFUSED, refusal, 0)
+        self._refusals = {s.name: text for s, text in zip(scopes, refusals, strict=True) if text}
+
+    async def begin(self) -> None:
+        self.records.forgive()
+        for scope, refusal in self._refusals.items():
+            self.records.note_trouble(scope_key(scope), Fault.REFUSED, refusal, 0)
         self._fleet.adopt()
-        meter = self._records.meter
+        meter = self.records.meter
         if meter.periods:
             since = time.time() - max(meter.periods.values())
             meter.add(await self._store.ended_since(Allocation, since), time.time())
@@ -120,7 +130,10 @@ class Core:
         return [backend.run() for backend in self._fleet.backends.values()]
 
     def workers(self) -> list[Coroutine[Any, Any, None]]:
-        return [self._passes.run(), *(self.finder.settle_doubts() for _ in range(_DOUBTS_AT_ONCE))]
+        return [
+            self._planning.run(),
+            *(self.finder.settle_doubts() for _ in range(_DOUBTS_AT_ONCE)),
+        ]
 
     def chores(self) -> Iterator[tuple[Chore, float]]:
         """Each with the seconds between its runs."""
@@ -134,11 +147,11 @@ class Core:
         yield Chore("re-run", self._reruns.settle), min(self._config.github.poll_interval, _MINUTE)
         yield self._refreshing, _HOUR
         yield Chore("forget", self._forget), _HOUR
-        if periods := self._records.meter.periods.values():
+        if periods := self.records.meter.periods.values():
             yield Chore("roll budgets", self._roll_budgets), min(_MINUTE, min(periods) / 20)
 
     def wake(self) -> None:
-        self._passes.wake()
+        self._planning.wake()
 
     def _snapshot(self) -> Snapshot:
         return Snapshot(
@@ -153,9 +166,14 @@ class Core:
             unsurveyed=self._fleet.surveys.missing,
             inventories=self._fleet.inventories,
             working=self.actions.working,
-            spent=self._records.meter.spent,
-            served_at=self._records.served_at,
+            paused=self._paused("pool"),
+            paused_hosts=self._paused("host"),
+            spent=self.records.meter.spent,
+            served_at=self.records.served_at,
         )
+
+    def _paused(self, kind: str) -> dict[str, str]:
+        return {p.subject: p.reason for p in self._store.pauses.values() if p.kind == kind}
 
     async def _pass(self) -> float:
         await self.finder.flood.lull()
@@ -164,7 +182,8 @@ class Core:
         now, began = time.time(), time.monotonic()
         decided = plan(self._snapshot(), now)
         took = time.monotonic() - began
-        if decided.actions or decided.reasons != self._plan.reasons or self._store.has_unsaved:
+        has_news = (decided.reasons, decided.closed) != (self._plan.reasons, self._plan.closed)
+        if decided.actions or has_news or self._store.has_unsaved:
             self._saving.wake()
         for pool in decided.limited.keys() - self._plan.limited.keys():
             log.warning(decided.limited[pool])
@@ -174,7 +193,8 @@ class Core:
         for action in decided.actions:
             self.actions.start(action)
         if decided.wake_at is not None:
-            self._passes.wake_in(decided.wake_at - now)
+            self._planning.wake_in(decided.wake_at - now)
+        self.passes, self._passed_at = self.passes + 1, time.monotonic()
         return took * _REST_FACTOR if took > 0.0005 else 0
 
     async def _poll(self, scope: Scope) -> float:
@@ -183,10 +203,11 @@ class Core:
         self._failed_polls[scope.name] = 0 if readable else self._failed_polls[scope.name] + 1
         if not readable:
             return backoff.delay(self._failed_polls[scope.name])
+        self._read_at = time.monotonic()
         return self._client.poll_rest(scope.name)
 
     async def _roll_budgets(self) -> None:
-        self._records.meter.roll(time.time())
+        self.records.meter.roll(time.time())
         self.wake()
 
     async def _sweep(self, scope: str) -> None:
@@ -194,16 +215,16 @@ class Core:
             self._fleet.surveys.all_tried.wait()
         )  # so that runners with a living agent are on record
         with contextlib.suppress(GitHubError):  # polling reports that
-            while await sweeps.adopt_registrations(self._records, self._github, scope):  # noqa: ASYNC110
+            while await sweeps.adopt_registrations(self.records, self._github, scope):  # noqa: ASYNC110
                 await asyncio.sleep(_MINUTE)
 
     async def _forget(self) -> None:
-        self._records.forget_troubles(before=time.time() - 2 * _DAY)
+        self.records.forget_troubles(before=time.time() - 2 * _DAY)
         with contextlib.suppress(StoreError):  # saving reports that
             await self._store.forget(time.time() - HISTORY)
 
     def _on_job(self, job: Job) -> None:
-        tracking.apply_job(self._records, job)
+        tracking.apply_job(self.records, job)
         self.wake()
 
     def _on_action_done(self, action: Action) -> None:
@@ -218,7 +239,21 @@ class Core:
         problems += self._stock.outdated(self._fleet.runner_versions)
         if not self._store.is_ours():
             problems.append("state_dir does not answer, so nothing is started or ended")
-        return status.describe(self._snapshot(), self._plan, problems, self._store, time.time())
+        if self.refused_config:
+            problems.append(f"the new config was refused: {' '.join(self.refused_config.split())}")
+        quota = self._client.quota(scope.name for scope in self._config.github.scopes)
+        return status.describe(self._snapshot(), self._plan, problems, self._store, quota)
+
+    def ailment(self) -> str:
+        """Why no job would be served now, if so. Anyone may ask, so it names nothing."""
+        now = time.monotonic()
+        if now > self._passed_at + _STALLED:
+            return "no pass has been made for a minute"
+        if self._save_problem:
+            return "state cannot be saved"
+        if now > self._read_at + 10 * _MINUTE + self._config.github.poll_interval:
+            return "GitHub has not been read for ten minutes"
+        return ""
 
     async def save(self) -> float:
         began = time.monotonic()

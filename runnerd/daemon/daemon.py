@@ -1,115 +1,125 @@
-"""The daemon as a process: it takes its state directory, starts the core, and stops cleanly."""
+"""The daemon as a process: it takes its state directory, runs a service, and replaces that."""
 
 import asyncio
 import contextlib
 import json
 import signal
-from collections.abc import AsyncIterator, Coroutine, Iterable
-from datetime import UTC
+from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 import structlog
-from apscheduler.executors.debug import DebugExecutor
-from apscheduler.schedulers.asyncio import AsyncIOScheduler
 
+from runnerd.config.locate import ConfigError
 from runnerd.config.settings import Config
-from runnerd.daemon import control, systemd
-from runnerd.daemon.core import Core
+from runnerd.daemon import control, pausing, systemd
 from runnerd.daemon.home import Home, moving_in
-from runnerd.planner.routing import overlaps
+from runnerd.daemon.service import Service
+from runnerd.store.records import StoreError
 
 log = structlog.get_logger()
 
-_STOP_GRACE = 3.0
-_FILE_TIMEOUT = 30
+Loader = Callable[[], Config]
+_LOAD_TIMEOUT = 30
 
 
-async def serve(config: Config, seconds: float | None) -> None:
+async def serve(config: Config, seconds: float | None, load: Loader) -> None:
     """Run until a signal comes, or for so long."""
-    stop = asyncio.Event()
+    loop, stop = asyncio.get_running_loop(), asyncio.Event()
     for signum in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(signum, stop.set)
-    async with running(config):
+        loop.add_signal_handler(signum, stop.set)
+    loop.add_signal_handler(signal.SIGHUP, lambda: None)  # until there is something to reload
+    async with running(config, load) as daemon:
+        loop.add_signal_handler(signal.SIGHUP, daemon.ask_for_reload)
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds):
                 await stop.wait()
 
 
 @contextlib.asynccontextmanager
-async def running(config: Config) -> AsyncIterator[Core]:
+async def running(config: Config, load: Loader | None = None) -> AsyncIterator["Daemon"]:
     """Raises ConfigError or StoreError if it cannot start. Leaving it leaves jobs running."""
-    async with moving_in(config) as home, contextlib.AsyncExitStack() as stack:
-        daemon = _Daemon(config, home)
-        await daemon.start(stack)
-        yield daemon.core
+    async with moving_in(config) as home:
+        daemon = Daemon(config, home, load or (lambda: config))
+        failure = None
+        async with asyncio.TaskGroup() as tasks:
+            started: asyncio.Future[Exception | None] = asyncio.Future()
+            life = tasks.create_task(daemon.live(started), name="daemon")
+            try:
+                if not (failure := await started):
+                    yield daemon
+            finally:
+                life.cancel()
+        if failure:
+            raise failure
 
 
-class _Daemon:
-    def __init__(self, config: Config, home: Home) -> None:
-        self.core = Core(config, home.installation, home.store, home.client, self._write_snapshot)
-        home.on_regained = self.core.wake
-        self._config = config
-        self._installation = home.installation
-        self._ownership = home.ownership
+class Daemon:
+    """A reload is a restart within the process, so it is as safe for jobs as any restart."""
 
-    async def start(self, stack: contextlib.AsyncExitStack) -> None:
-        """Whatever starts here is stopped, in reverse, when `stack` closes."""
-        core = self.core
-        _ = self._config.secret_stamps  # read now, while blocking does no harm
-        await core.begin()
-        if self._config.webhook:
-            from runnerd.github import webhook  # aiohttp takes 12 MiB
+    def __init__(self, config: Config, home: Home, load: Loader) -> None:
+        self.service = Service(config, home)
+        self._home = home
+        self._load = load
+        self._reloads: asyncio.Queue[asyncio.Future[str]] = asyncio.Queue()
 
-            listening = webhook.listening(self._config.webhook, core.finder.receive)
-            await stack.enter_async_context(listening)
-        await self._listen_for_commands(stack)
-        tasks = await stack.enter_async_context(asyncio.TaskGroup())
+    def status(self) -> dict[str, Any]:
+        return self.service.core.status()
 
-        def keep(coroutines: Iterable[Coroutine[Any, Any, None]]) -> None:
-            for coroutine in coroutines:
-                stack.callback(tasks.create_task(coroutine).cancel)
+    async def live(self, started: asyncio.Future[Exception | None]) -> None:
+        async with contextlib.AsyncExitStack() as outer, contextlib.AsyncExitStack() as stack:
+            try:
+                await self.service.start(stack)
+            except (ConfigError, StoreError) as error:
+                started.set_result(error)
+                return
+            await self._listen_for_commands(outer)
+            systemd.notify("READY=1")
+            started.set_result(None)
+            try:
+                while True:
+                    answer = await self._reloads.get()
+                    refusal = await self._reload(stack)
+                    if refusal:
+                        log.error("the new config is refused; the old one stays", reason=refusal)
+                    self.service.core.refused_config = refusal
+                    if not answer.done():
+                        answer.set_result(refusal)
+            finally:
+                systemd.notify("STOPPING=1")
 
-        stack.push_async_callback(core.save)
-        keep(core.links())
-        stack.push_async_callback(core.actions.finish, _STOP_GRACE)
-        keep(core.workers())
-        # That executor calls a job in place. Ours only set an event, and need no task or thread.
-        scheduler = AsyncIOScheduler(timezone=UTC, executors={"default": DebugExecutor()})
-        for chore, seconds in core.chores():
-            keep([chore.run()])
-            scheduler.add_job(chore.wake, "interval", seconds=seconds, misfire_grace_time=None)
-        scheduler.start()
-        stack.callback(scheduler.shutdown, wait=False)
+    def ask_for_reload(self) -> asyncio.Future[str]:
+        """Its result is why the config was refused, if it was."""
+        answer: asyncio.Future[str] = asyncio.Future()
+        self._reloads.put_nowait(answer)
+        return answer
 
-        self._announce()
-        stack.callback(systemd.notify, "STOPPING=1")
-
-    def _announce(self) -> None:
-        for path in self._config.secrets_open_to_others():
-            log.warning(f"other users can read a secret; run: chmod 600 {path}")
-        for plain, accelerated in overlaps(self._config):
-            log.warning(
-                f"runners of pool {accelerated} can take the jobs of pool {plain}; "
-                f"give {plain} and its jobs a label of their own, such as cpu"
-            )
-        for name, pool in self._config.pools.items():
-            if pool.reuse_timeout and not pool.reuse_time:
-                log.warning(f"pool {name} has allow_forks or allow_events, so it reuses nothing")
-        if systemd.ends_at_logout():
-            log.warning("this service ends when you log out; run: loginctl enable-linger")
-        pools = ",".join(self._config.pools)
-        log.info("runnerd is running", installation=self._installation, pools=pools)
-        systemd.notify("READY=1")
-
-    async def _write_snapshot(self) -> None:
-        if self._ownership.is_certain():
-            status = self.core.status()
-            async with asyncio.timeout(_FILE_TIMEOUT):
-                await asyncio.to_thread(control.write_snapshot, self._config.state_dir, status)
+    async def _reload(self, stack: contextlib.AsyncExitStack) -> str:
+        old = self.service.config
+        try:
+            async with asyncio.timeout(_LOAD_TIMEOUT):
+                new = await asyncio.to_thread(self._load)
+            for key in ("state_dir", "installation"):
+                if getattr(new, key) != getattr(old, key):
+                    raise ConfigError(f"{key}: a change of this takes a restart")
+            successor = Service(new, self._home)
+            await successor.prepare()
+        except (ConfigError, TimeoutError) as error:
+            return str(error) or "the config file cannot be read in time"
+        await stack.aclose()
+        try:
+            self.service = successor
+            await successor.start(stack)
+        except (ConfigError, StoreError) as error:  # such as a port that is taken
+            await stack.aclose()
+            self.service = Service(old, self._home)
+            await self.service.start(stack, insist=False)
+            return str(error)
+        log.info("the config is reloaded")
+        return ""
 
     async def _listen_for_commands(self, stack: contextlib.AsyncExitStack) -> None:
         try:
-            listener = control.bind(self._config.state_dir)
+            listener = control.bind(self.service.config.state_dir)
         except OSError as error:  # some cluster filesystems have no sockets
             log.warning("status will show snapshots only", reason=str(error))
             return
@@ -118,8 +128,24 @@ class _Daemon:
 
     async def _answer(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with contextlib.closing(writer), contextlib.suppress(OSError, ValueError, RecursionError):
-            async with asyncio.timeout(control.TIMEOUT):
-                known = json.loads(await reader.readline()) == {"command": "status"}
-                answer = self.core.status() if known else {"error": "unknown command"}
+            async with asyncio.timeout(control.PATIENCE):
+                answer = await self._obey(json.loads(await reader.readline()))
                 writer.write(json.dumps(answer).encode() + b"\n")
                 await writer.drain()
+
+    async def _obey(self, request: Any) -> dict[str, Any]:
+        core = self.service.core
+        match request:
+            case {"command": "status"}:
+                return core.status()
+            case {"command": "reload"}:
+                refusal = await self.ask_for_reload()
+                return {"error": refusal, "status": 2} if refusal else {}
+            case {"command": "log", "allocation": str(name)}:
+                return {"text": await core.agent_log(name)}
+            case {"command": "pause" | "resume" as verb, "order": list(order)}:
+                store, config = self._home.store, self.service.config
+                answer = await pausing.obey(config, store, verb, pausing.Order(*order))
+                core.wake()
+                return answer
+        return {"error": "this daemon does not know that command; restart it to upgrade it"}

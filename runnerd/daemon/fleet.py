@@ -150,9 +150,9 @@ class Fleet:
         tracking.apply_observation(self._records, asked, observation)
         known = {allocation.name for allocation in before}  # one may have ended meanwhile
         strays = {n: stray for n, stray in observation.strays.items() if n not in known}
-        sweeps.adopt_strays(self._config, self._records, place, strays)
-        if with_inventory and self.backends[name].makes_machines:
-            self._warnings[place] = observation.warnings
+        makes_machines = self.backends[name].makes_machines
+        sweeps.adopt_strays(self._config, self._records, place, strays, makes_machines)
+        self._warnings[place] = observation.warnings
         if observation.inventory:
             self._note_inventory(place, observation.inventory, before + self._allocations(place))
         news = observation.problem not in ("", self.problems.get(place))

@@ -3,14 +3,15 @@
 import asyncio
 import contextlib
 import os
+import tempfile
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 import structlog
 
 from runnerd.config.settings import Config
-from runnerd.github.client import Client
-from runnerd.store import owner
+from runnerd.store import history, owner
 from runnerd.store.records import Store
 
 log = structlog.get_logger()
@@ -21,23 +22,25 @@ class Home:
     installation: str
     ownership: owner.Ownership
     store: Store
-    client: Client
     on_regained: Callable[[], None] = lambda: None
 
 
 @contextlib.asynccontextmanager
-async def moving_in(config: Config, read_only: bool = False) -> AsyncIterator[Home]:
+async def moving_in(config: Config, on_a_copy: bool = False) -> AsyncIterator[Home]:
     """Raises StoreError if it cannot be had."""
     async with contextlib.AsyncExitStack() as stack:
         # Nothing else runs yet, so these few file operations may block.
         ownership = owner.Ownership(config.state_dir)
         stack.callback(ownership.give_up)
         installation = config.installation or owner.installation_id(config.state_dir)
-        store = Store(config.state_dir / "runnerd.db", ownership.is_certain, read_only)
+        path = config.state_dir / "runnerd.db"
+        if on_a_copy:
+            copy = Path(stack.enter_context(tempfile.TemporaryDirectory()), path.name)
+            path = history.copy_of(path, copy) if path.exists() else copy
+        store = Store(path, ownership.is_certain)
         await store.open()
         stack.push_async_callback(store.close)
-        client = stack.enter_context(contextlib.closing(Client(config.github)))
-        home = Home(installation, ownership, store, client)
+        home = Home(installation, ownership, store)
         stack.callback(asyncio.create_task(_keep_beating(home), name="heartbeat").cancel)
         yield home
 

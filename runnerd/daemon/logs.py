@@ -4,6 +4,7 @@ import contextlib
 import logging
 import os
 import sys
+import warnings
 
 import structlog
 from structlog.typing import EventDict, Processor, WrappedLogger
@@ -53,6 +54,7 @@ def configure(level: str = "info", as_json: bool = False) -> None:
         )
     )
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
+    warnings.filterwarnings("ignore", module="asyncssh")  # its ciphers are not the user's to mend
     # These warn of ticks missed while suspended, and of any port scanner's bad request.
     logging.getLogger("apscheduler").setLevel(logging.ERROR)
     logging.getLogger("aiohttp.server").addFilter(_is_not_a_bad_request)

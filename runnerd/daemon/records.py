@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, Protocol
 
 import structlog
 
@@ -27,6 +27,15 @@ from runnerd.text import span
 log = structlog.get_logger()
 
 
+class Observer(Protocol):
+    def note_change(
+        self, record: Allocation | Runner, before: Allocation | Runner | None
+    ) -> None: ...
+
+    def note_output(self, allocation: str, text: str) -> None:
+        """What its agent and runners printed, just before that is removed."""
+
+
 class Records:
     def __init__(
         self,
@@ -37,6 +46,7 @@ class Records:
     ) -> None:
         self.store = store
         self.names = Names(installation)
+        self.observers: list[Observer] = []
         self.meter = Meter(config)
         self.served_at: dict[tuple[str, str], float] = {}  # by pool and repository
         self._config = config
@@ -54,7 +64,7 @@ class Records:
         log.info("found without a record", name=record.name)
         self._put(record, None)
 
-    def add_allocation(self, request: Request, equipped: bool) -> Allocation:
+    def add_allocation(self, request: Request, own_machine: bool) -> Allocation:
         pool_name = request.pool
         pool = self._config.pools[pool_name]
         allocation = Allocation(
@@ -71,7 +81,8 @@ class Records:
             leases=request.leases,
             whole_host=pool.gpus == "all",
             avoid=request.avoid,
-            equipped=equipped,
+            own_machine=own_machine,
+            equipped=not own_machine,
         )
         self._put(allocation, None)
         return allocation
@@ -98,6 +109,8 @@ class Records:
         runner = self.store.runners.get(name)
         if runner is None or runner.exited:
             return
+        if runner.repository:
+            self.served_at[runner.pool, runner.repository] = self.now()
         # With a token it registers itself, perhaps just after we last looked for its name.
         registered = runner.registered or runner.github_id is None
         # Why we stopped it says more than how it then exited.
@@ -121,7 +134,8 @@ class Records:
         for runner in self.runners_on(allocation.name):
             if runner.cut_short:
                 self.change_runner(runner.name, reason=f"its job was lost: {cause}")
-                if pool and pool.rerun_preempted and runner.run_id and runner.repository:
+                is_due = pool and pool.rerun_preempted and runner.name not in self.store.losses
+                if is_due and runner.run_id and runner.repository:
                     where = (runner.pool, runner.repository, runner.run_id)
                     self.store.put(
                         Loss(runner.name, *where, self.now(), cause, allocation.unwatched)
@@ -202,6 +216,8 @@ class Records:
         if record == before:
             return
         self.store.put(record)
+        for observer in self.observers:
+            observer.note_change(record, before)
         if isinstance(record, Allocation) and record.ended_at:
             self.meter.add([record], record.ended_at)
         if before is None or record.state != before.state:

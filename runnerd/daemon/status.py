@@ -2,7 +2,8 @@
 
 import functools
 import os
-from collections import Counter
+import time
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
 from typing import Any
@@ -18,6 +19,7 @@ from runnerd.model import (
     JobState,
     Loss,
     Presence,
+    Quota,
     Runner,
     gpu_key,
     host_key,
@@ -38,18 +40,21 @@ def describe(
     plan: Plan,
     other_problems: Iterable[str],
     store: Store,
-    now: float,
+    quota: Quota | None,
 ) -> dict[str, Any]:
-    reasons = plan.reasons
+    now, reasons = time.time(), plan.reasons
     ours = [job for job in snapshot.jobs if job.id in reasons or job.runner in snapshot.runners]
-    counts = Counter(allocation.pool for allocation in snapshot.allocations.values())
+    held = defaultdict(list)
+    for allocation in snapshot.allocations.values():
+        held[allocation.pool].append(allocation)
     return {
         "version": __version__,
         "host": os.uname().nodename,
         "pid": os.getpid(),
         "time": _time(now),
         "problems": _problems(snapshot, other_problems),
-        "pools": [_pool(snapshot, plan, name, counts[name]) for name in snapshot.config.pools],
+        "quota": quota and {**quota._asdict(), "reset_at": _time(quota.reset_at)},
+        "pools": [_pool(snapshot, plan, name, held[name]) for name in snapshot.config.pools],
         "hosts": list(_hosts(snapshot, now)),
         "jobs": [
             _job(snapshot, plan, job)
@@ -83,7 +88,7 @@ def _problems(snapshot: Snapshot, other_problems: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(filter(None, problems)))
 
 
-def _pool(snapshot: Snapshot, plan: Plan, name: str, allocations: int) -> dict[str, Any]:
+def _pool(snapshot: Snapshot, plan: Plan, name: str, held: list[Allocation]) -> dict[str, Any]:
     pool = snapshot.config.pools[name]
     places = snapshot.config.places_of(pool)
     down = [snapshot.unreachable.get((pool.backend, host), "") for host in places]
@@ -100,7 +105,7 @@ def _pool(snapshot: Snapshot, plan: Plan, name: str, allocations: int) -> dict[s
     elif all(down):
         state, reason = "unreachable", "; ".join(down)
     else:
-        state = "full" if allocations >= pool.max_runners else "ready"
+        state = "full" if len(held) >= pool.max_runners else "ready"
         reason = f"{trouble.name} is held back: {trouble.reason}" if trouble else ""
     return {
         "name": name,
@@ -109,7 +114,8 @@ def _pool(snapshot: Snapshot, plan: Plan, name: str, allocations: int) -> dict[s
         "fault": trouble.fault if trouble else None,
         "backend": pool.backend,
         "labels": list(pool.labels),
-        "allocations": allocations,
+        "allocations": len(held),
+        "gpus": sum(allocation.gpus for allocation in held if allocation.held_since),
         "max_runners": pool.max_runners,
         "min_idle": plan.warm.get(name, 0),
         "budget": pool.budget
@@ -150,10 +156,12 @@ def _hosts(snapshot: Snapshot, now: float) -> Iterator[dict[str, Any]]:
             down = snapshot.unreachable.get((name, host.ssh), "")
             unfit = inventory.problem or held_back(host_key(host.ssh))
             offered = [gpu for gpu in inventory.gpus if host.offers(gpu.index, gpu.id)]
+            paused = snapshot.paused_hosts.get(host.ssh, "")
+            states = {"paused": paused, "unreachable": down, "quarantined": unfit, "ready": True}
             yield {
                 "name": host.ssh,
-                "state": "unreachable" if down else "quarantined" if unfit else "ready",
-                "reason": down or unfit,
+                "state": next(state for state, applies in states.items() if applies),
+                "reason": paused or down or unfit,
                 "backend": name,
                 "gpus": [gpu_status(host.ssh, gpu) for gpu in offered],
             }
@@ -198,6 +206,8 @@ def _job(snapshot: Snapshot, plan: Plan, job: Job) -> dict[str, Any]:
         "state": job.state,
         "reason": "" if job.state is JobState.IN_PROGRESS else reason,
         "overdue": bool(overdue),
+        "needs_attention": bool(overdue) or job.id in plan.unserved,
+        "foreign": job.id in plan.foreign,
         "repository": job.repository,
         "run_id": job.run_id,
         "labels": sorted(job.labels),

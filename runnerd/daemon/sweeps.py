@@ -40,12 +40,12 @@ async def adopt_mailboxes(config: Config, records: Records, place: Place, machin
 
 
 def adopt_strays(
-    config: Config, records: Records, place: Place, strays: Mapping[str, Stray]
+    config: Config, records: Records, place: Place, strays: Mapping[str, Stray], own_machines: bool
 ) -> None:
     """Requests that turned up after we gave up on them, and VMs whose records were lost."""
     for name, stray in strays.items():
         if orphan := _orphan(config, records, name, place, stray.spec):
-            records.adopt(replace(orphan, handle=stray.handle))
+            records.adopt(replace(orphan, handle=stray.handle, own_machine=own_machines))
             if stray.report:
                 tracking.apply_report(records, name, stray.report)
 

@@ -1,6 +1,7 @@
 """Telling systemd how the service is doing."""
 
 import contextlib
+import math
 import os
 import pwd
 import socket
@@ -15,6 +16,11 @@ def notify(message: str) -> None:
             socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK) as sender,
         ):
             sender.sendto(message.encode(), "\0" + address[1:] if abstract else address)
+
+
+def watchdog_interval() -> float:
+    microseconds = os.environ.get("WATCHDOG_USEC", "")
+    return (int(microseconds) / 1e6 if microseconds.isdecimal() else 0) or math.inf
 
 
 def ends_at_logout(root: Path = Path("/")) -> bool:

@@ -163,7 +163,8 @@ def apply_job(records: Records, job: Job) -> None:
     if runner := records.store.runners.get(job.runner):
         note_busy(records, runner.name, job.repository)
         ended_at = records.now() if job.state is JobState.COMPLETED else None
-        records.change_runner(runner.name, job_id=job.id, run_id=job.run_id, job_ended_at=ended_at)
+        known = {"job_id": job.id, "job_name": job.name, "queued_at": job.created_at or None}
+        records.change_runner(runner.name, run_id=job.run_id, job_ended_at=ended_at, **known)
 
 
 def apply_observation(

@@ -5,6 +5,7 @@ from collections import deque
 
 from runnerd.github.errors import Resting, Throttled
 from runnerd.github.transport import Reply
+from runnerd.model import Quota
 
 _FIRST_WAIT, _LONGEST_WAIT = 60.0, 3600.0
 # GitHub allows 900 points a minute, and a write costs five.
@@ -22,6 +23,13 @@ class Budget:
         self._strikes = 0
         self._writes: deque[float] = deque(maxlen=_WRITES_PER_MINUTE)
         self._polled_until = 0.0  # at an even pace, polling would have spent as much by then
+
+    @property
+    def quota(self) -> Quota | None:
+        """None where GitHub sets no limit, or has not said yet."""
+        return (
+            Quota(int(self._limit), int(self._remaining), self._reset_at) if self._limit else None
+        )
 
     def book_write(self, now: float) -> float:
         """How long the caller must wait. A burst waits not at all."""

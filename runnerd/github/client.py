@@ -5,13 +5,14 @@ import contextlib
 import re
 import time
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeVar
 
 from runnerd.config.github import GitHub
 from runnerd.github.auth import credentials
 from runnerd.github.errors import GitHubError, Refused
 from runnerd.github.transport import Reply, Transport
+from runnerd.model import Quota
 
 T = TypeVar("T")
 
@@ -64,6 +65,11 @@ class Client:
             items += page.value
             url = page.next
         raise GitHubError(f"{path} has more than {_MAX_PAGES} pages")
+
+    def quota(self, owners: Iterable[str]) -> Quota | None:
+        """An App has one for each account. This is the lowest."""
+        quotas = filter(None, (self._credentials.budget(owner).quota for owner in owners))
+        return min(quotas, key=lambda quota: quota.remaining, default=None)
 
     def poll_rest(self, owner: str) -> float:
         return self._credentials.budget(owner).poll_rest(time.time())

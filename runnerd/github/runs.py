@@ -51,13 +51,17 @@ def _run(body: Any) -> RunResult:
 
 
 def _jobs(body: Any) -> list[JobResult]:
-    return [
-        JobResult(
-            int(job["id"]),
-            str(job["name"])[:200],
-            str(job["conclusion"]),
-            job.get("runner_name") or "",
-            any(step["conclusion"] == "failure" for step in job.get("steps") or ()),
-        )
-        for job in body["jobs"]
-    ]
+    return [_job(job) for job in body["jobs"]]
+
+
+def _job(job: Any) -> JobResult:
+    ends = [step["conclusion"] or step["status"] for step in job.get("steps") or ()]
+    later = ends[ends.index("failure") + 1 :] if "failure" in ends else []
+    return JobResult(
+        int(job["id"]),
+        str(job["name"])[:200],
+        str(job["conclusion"]),
+        job.get("runner_name") or "",
+        has_failed_step="failure" in ends,
+        failed_early=any(end in ("failure", "cancelled", "in_progress") for end in later),
+    )

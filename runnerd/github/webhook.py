@@ -1,20 +1,17 @@
-"""The listener for `workflow_job` deliveries."""
+"""Taking `workflow_job` deliveries."""
 
 import asyncio
-import contextlib
 import hmac
-import os
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable
 from typing import Any
 from urllib.parse import parse_qs
 
 import structlog
 from aiohttp import web
 from aiohttp.http_exceptions import HttpProcessingError
+from aiohttp.typedefs import Handler
 from pydantic import TypeAdapter
 
-from runnerd.config.github import Webhook
-from runnerd.config.locate import ConfigError
 from runnerd.github.payloads import Delivery, parse_delivery
 
 log = structlog.get_logger()
@@ -24,7 +21,7 @@ _READ_TIMEOUT = 30
 _OBJECT = TypeAdapter(dict[str, Any])
 
 
-def application(secret: str, receive: Callable[[Delivery], None]) -> web.Application:
+def handler(secret: str, receive: Callable[[Delivery], None]) -> Handler:
     warned = False
     keyed = hmac.new(secret.encode(), digestmod="sha256")
 
@@ -53,12 +50,7 @@ def application(secret: str, receive: Callable[[Delivery], None]) -> web.Applica
         receive(delivery)
         return web.Response(text="ok\n")
 
-    async def health(request: web.Request) -> web.Response:
-        return web.Response(text="ok\n")
-
-    app = web.Application()
-    app.add_routes([web.post("/webhook", deliver), web.get("/healthz", health)])
-    return app
+    return deliver
 
 
 async def _read(request: web.Request) -> bytes:
@@ -74,22 +66,3 @@ async def _read(request: web.Request) -> bytes:
     except (TimeoutError, ConnectionError, HttpProcessingError, web.RequestPayloadError):
         raise web.HTTPBadRequest(text="the body did not arrive whole\n") from None
     raise web.HTTPRequestEntityTooLarge(MAX_BODY, request.content_length or len(body))
-
-
-@contextlib.asynccontextmanager
-async def listening(config: Webhook, receive: Callable[[Delivery], None]) -> AsyncIterator[None]:
-    app = application(config.key.get_secret_value(), receive)
-    # The signature is of the bytes as sent.
-    runner = web.AppRunner(app, access_log=None, auto_decompress=False, shutdown_timeout=1)
-    await runner.setup()
-    try:
-        try:
-            await web.TCPSite(runner, *config.address).start()
-        except OSError as error:
-            cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
-            raise ConfigError(
-                f"webhook.listen: cannot listen on {config.listen}: {cause}"
-            ) from None
-        yield
-    finally:
-        await runner.cleanup()

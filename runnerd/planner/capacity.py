@@ -173,7 +173,10 @@ class Capacity:
         return Obstacle("; ".join(dict.fromkeys(reasons)))
 
     def _objection(self, name: str, pool: Pool, place: str) -> str:
-        if problem := self._draft.snapshot.unreachable.get((pool.backend, place)):
+        snapshot = self._draft.snapshot
+        if problem := snapshot.paused_hosts.get(place) or snapshot.unreachable.get(
+            (pool.backend, place)
+        ):
             return problem
         key = pool_key(name, place)
         reason = self._draft.failing.get(key) or self._draft.held_back(key)

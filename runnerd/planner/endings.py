@@ -23,6 +23,7 @@ from runnerd.planner.snapshot import Draft, Snapshot
 REST_LAG = 30.0
 # An agent enforces the timeouts itself. The daemon steps in only if it clearly has not.
 _OVERDUE = 600.0
+_STOP_ATTEMPTS = 4
 _EXIT_GRACE = 30.0  # for a runner to exit by itself after its job
 
 
@@ -57,7 +58,7 @@ def why_it_is_used_up(draft: Draft, allocation: Allocation) -> str:
     """Why no further runner may start on it, if so."""
     if allocation.pool not in draft.snapshot.config.pools:
         return "its pool left the config"
-    if closed := draft.plan.closed.get(allocation.pool):
+    if closed := draft.closure(allocation):
         return closed
     if allocation.ready_at is None:
         return ""
@@ -97,8 +98,14 @@ def _end_runner(draft: Draft, runner: Runner) -> None:
             draft.end(runner, Deregister(runner.name, "no job came within idle_timeout"))
         elif runner.pool not in draft.snapshot.config.pools:
             draft.end(runner, Deregister(runner.name, "its pool left the config"))
-        elif closed := draft.plan.closed.get(runner.pool):
+        elif closed := draft.closure(allocation):
             draft.end(runner, Deregister(runner.name, closed))
+    is_removed = runner.job_ended_at is not None and not runner.registered
+    if allocation.own_machine and is_removed and runner.attempts >= _STOP_ATTEMPTS:
+        draft.end(
+            allocation, Release(allocation.name, "its job is over, and its VM does not answer")
+        )
+        return
     latest_start = runner.busy_at or runner.created_at + allocation.idle_timeout
     if draft.has_come(latest_start + allocation.job_timeout + _OVERDUE):
         draft.end(allocation, Release(allocation.name, "its runner outlasted job_timeout"))
@@ -111,7 +118,10 @@ def _end_allocation(draft: Draft, allocation: Allocation) -> None:
         # It is out of reach, but its agent keeps its own deadlines.
         draft.ending.add(allocation.name)
         lifetime = allocation.start_window + allocation.idle_timeout + allocation.job_timeout
-        if draft.has_come((allocation.ready_at or allocation.created_at) + lifetime + _OVERDUE):
+        is_unused = allocation.own_machine and not allocation.runners
+        if is_unused or draft.has_come(
+            (allocation.ready_at or allocation.created_at) + lifetime + _OVERDUE
+        ):
             draft.act(allocation, Release(allocation.name, "its machine left the config"))
     elif release := _release(draft, allocation):
         draft.end(allocation, release)

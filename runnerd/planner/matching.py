@@ -69,16 +69,22 @@ class Matcher:
         jobs.sort(key=attrgetter("created_at"))
         for job in jobs:
             if job.state is JobState.QUEUED:
-                routes, reason = self._router.route(job)
+                routes, reason, is_foreign = self._router.route(job)
                 if reason := reason or passed_over.reason(job, routes):
                     self._reasons[job.id] = reason
                     self._spare.keep_place(routes)
+                    if is_foreign:
+                        self._draft.plan.foreign.add(job.id)
+                    elif job.origin:
+                        self._draft.plan.unserved.add(job.id)
                 elif just_busy and (reason := self._claim_job_taken(job, routes)):
                     self._reasons[job.id] = reason
                 else:
                     demand.append((job, routes))
             elif job.state is JobState.WAITING:
                 self._reasons[job.id] = "GitHub holds it, for an approval or a concurrency limit"
+                if self._router.route(job).is_foreign:
+                    self._draft.plan.foreign.add(job.id)
             elif job.state is JobState.COMPLETED and not job.runner:
                 self._spare.note_cancelled(job)
         return demand

@@ -27,12 +27,12 @@ def judge(
         limit = limits.get(loss.pool, 0)
         if job is None:
             verdict.dropped[loss.name] = "it has been re-run already"
-        elif job.conclusion not in _FAILED:
+        elif "cancelled" in (run.conclusion, job.conclusion):  # a dying runner reports a failure
+            verdict.dropped[loss.name] = "it was cancelled"
+        elif job.conclusion != "failure":
             verdict.dropped[loss.name] = "it had finished"
-        elif loss.unwatched and job.has_failed_step:
+        elif job.failed_early or (loss.unwatched and job.has_failed_step):
             verdict.dropped[loss.name] = "it may have failed by itself"
-        elif run.conclusion == "cancelled" and _was_called_off(run, waiting):
-            verdict.dropped[loss.name] = "its run was cancelled"
         elif sum(before.job == job.name for before in earlier) >= limit:
             verdict.dropped[loss.name] = f"it has had its rerun_preempted = {limit}"
         else:
@@ -40,9 +40,3 @@ def judge(
     if len(verdict.rerun) < sum(job.conclusion in _FAILED for job in run.jobs):
         return Verdict(verdict.dropped, dict(list(verdict.rerun.items())[:1]))
     return verdict
-
-
-def _was_called_off(run: RunResult, losses: Sequence[Loss]) -> bool:
-    """A run also counts as cancelled if a dying runner said that of its own job."""
-    runners = {loss.name for loss in losses}
-    return any((job.conclusion == "cancelled") != (job.runner in runners) for job in run.jobs)

@@ -1,5 +1,8 @@
 """Which pools may serve a job, and in what order."""
 
+import difflib
+import functools
+import re
 from typing import NamedTuple
 
 from runnerd.config.pools import Pool
@@ -7,6 +10,7 @@ from runnerd.config.settings import Config
 from runnerd.model import Job, Origin
 
 GENERIC_LABELS = frozenset({"self-hosted", "linux", "x64", "arm64"})
+_HOSTED = re.compile(r"(ubuntu|windows|macos)-")
 
 
 class Route(NamedTuple):
@@ -17,6 +21,7 @@ class Route(NamedTuple):
 class Routing(NamedTuple):
     routes: tuple[Route, ...] = ()
     reason: str = ""  # why there is none
+    is_foreign: bool = False  # it is for GitHub's own runners
 
 
 # A pool that has the labels: its name, its scopes, and what it has against the job.
@@ -63,14 +68,26 @@ class Router:
                 routes += [Route(name, scope) for scope in names]
         if routes:
             return Routing(tuple(routes))
-        return Routing(reason="; ".join(objections) or self._nearest_miss(labels))
+        return Routing(reason="; ".join(objections)) if objections else self._nearest_miss(labels)
 
-    def _nearest_miss(self, labels: frozenset[str]) -> str:
-        name, pool = min(self._pools, key=lambda item: len(labels - item[1].label_set))
-        missing = labels - pool.label_set
-        if missing == labels:
-            return f"no pool has its labels ({', '.join(sorted(labels))})"
-        return f"no pool has all its labels; {name} lacks {', '.join(sorted(missing))}"
+    def _nearest_miss(self, labels: frozenset[str]) -> Routing:
+        known = frozenset().union(*(pool.label_set for _, pool in self._pools))
+        meant = {label: _spelling(label, known) for label in sorted(labels - known)[:5]}
+        guess = labels | set(meant.values())
+        name, pool = min(self._pools, key=lambda item: len(guess - item[1].label_set))
+        missing = sorted(labels - pool.label_set)
+        hint = next((f"; did you mean {word}?" for word in meant.values() if word), "")
+        if len(missing) < len(labels):
+            lacks = f"{name} lacks {', '.join(missing)}"
+            return Routing(reason=f"no pool has all its labels; {lacks}{hint}")
+        reason = f"no pool has its labels ({', '.join(missing)}){hint}"
+        return Routing(reason=reason, is_foreign=all(map(_HOSTED.match, labels)))
+
+
+@functools.lru_cache(maxsize=1024)
+def _spelling(label: str, known: frozenset[str]) -> str:
+    close = [] if _HOSTED.match(label) else difflib.get_close_matches(label, sorted(known), n=1)
+    return close[0] if close else ""
 
 
 def _objection(pool: Pool, labels: frozenset[str], origin: Origin | None) -> str:

@@ -33,6 +33,7 @@ class Snapshot:
     inventories: Mapping[Place, Inventory]
     working: Collection[str]  # allocations and runners with an action under way
     paused: Mapping[str, str] = field(default_factory=dict)  # why, by pool
+    paused_hosts: Mapping[str, str] = field(default_factory=dict)
     spent: Mapping[str, float] = field(default_factory=dict)  # GPU-seconds of ended allocations
     served_at: Mapping[tuple[str, str], float] = field(default_factory=dict)  # by pool, repository
 
@@ -42,6 +43,8 @@ class Plan:
     actions: list[Action] = field(default_factory=list)
     reasons: dict[int, str] = field(default_factory=dict)  # why each waiting job waits
     overdue: dict[int, str] = field(default_factory=dict)  # jobs that are past wait_timeout
+    unserved: set[int] = field(default_factory=set)  # jobs that waiting alone will not help
+    foreign: set[int] = field(default_factory=set)  # those for GitHub's own runners
     # By pool:
     closed: dict[str, str] = field(default_factory=dict)  # why it may hold no hardware
     limited: dict[str, str] = field(default_factory=dict)  # why it may request no more
@@ -72,6 +75,11 @@ class Draft:
         """Why that pool, scope or hardware must not be used yet, if so."""
         trouble = self.snapshot.troubles.get(key)
         return trouble.reason if trouble and not self.has_come(trouble.retry_at) else ""
+
+    def closure(self, allocation: Allocation) -> str:
+        """Why its pool or its host may hold no hardware, if so."""
+        hosts = self.snapshot.paused_hosts
+        return self.plan.closed.get(allocation.pool) or hosts.get(allocation.host, "")
 
     def is_refused(self, scope: str) -> bool:
         trouble = self.snapshot.troubles.get(scope_key(scope))

@@ -14,11 +14,11 @@ from typing import Any, TypeVar
 import structlog
 from pydantic import TypeAdapter
 
-from runnerd.model import Allocation, Loss, Runner, Standing, Trouble
+from runnerd.model import Allocation, Loss, Pause, Runner, Standing, Trouble
 
 log = structlog.get_logger()
 
-Record = Allocation | Runner | Trouble | Standing | Loss
+Record = Allocation | Runner | Trouble | Standing | Loss | Pause
 R = TypeVar("R", bound=Record)
 
 # Entry N takes the schema from version N to N + 1. Never edit one that was released.
@@ -33,6 +33,7 @@ MIGRATIONS = [
     CREATE INDEX runners_by_end ON runners (ended_at);
     """,
     "CREATE TABLE losses (name TEXT PRIMARY KEY, ended_at REAL, record TEXT NOT NULL)",
+    "CREATE TABLE pauses (name TEXT PRIMARY KEY, ended_at REAL, record TEXT NOT NULL)",
 ]
 _TABLES = {
     Allocation: "allocations",
@@ -40,20 +41,23 @@ _TABLES = {
     Trouble: "troubles",
     Standing: "standings",
     Loss: "losses",
+    Pause: "pauses",
 }
 _ADAPTERS: dict[type, TypeAdapter[Any]] = {kind: TypeAdapter(kind) for kind in _TABLES}
 MAX_HISTORY = 100_000
 
 
-class _Corrupt(Exception):
+class _Corrupt(sqlite3.DatabaseError):
     pass
 
 
 class Database:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, replace_corrupt: bool = True) -> None:
         try:
             self._open(path)
         except _Corrupt as error:
+            if not replace_corrupt:
+                raise
             aside = f"{path}.corrupt-{int(time.time())}"
             for suffix in ("", "-wal"):
                 if os.path.exists(f"{path}{suffix}"):
@@ -74,7 +78,7 @@ class Database:
             if verdict != "ok":
                 raise _Corrupt(verdict)
             self._migrate()
-        except (sqlite3.Error, _Corrupt) as error:
+        except sqlite3.Error as error:
             connection.close()
             code = getattr(error, "sqlite_errorcode", 0) & 0xFF
             if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):

@@ -7,9 +7,9 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from runnerd.model import Allocation, Loss, Runner, Standing, Trouble
+from runnerd.model import Allocation, Loss, Pause, Runner, Standing, Trouble
 from runnerd.store.database import Database, Record
 
 T = TypeVar("T")
@@ -26,9 +26,7 @@ class StoreError(Exception):
 class Store:
     """A change is visible at once, and durable after the next `flush`."""
 
-    def __init__(
-        self, path: Path, is_ours: Callable[[], bool] = lambda: True, read_only: bool = False
-    ) -> None:
+    def __init__(self, path: Path, is_ours: Callable[[], bool] = lambda: True) -> None:
         self.is_ours = is_ours
         self.allocations: dict[str, Allocation] = {}
         self.runners: dict[str, Runner] = {}
@@ -36,8 +34,16 @@ class Store:
         self.standings: dict[str, Standing] = {}
         self.recently_ended: deque[Allocation | Runner] = deque(maxlen=_RECENT)
         self.losses: dict[str, Loss] = {}
+        self.pauses: dict[str, Pause] = {}
+        self._live: dict[type[Record], dict[str, Any]] = {
+            Allocation: self.allocations,
+            Runner: self.runners,
+            Trouble: self.troubles,
+            Standing: self.standings,
+            Loss: self.losses,
+            Pause: self.pauses,
+        }
         self._path = path
-        self._read_only = read_only
         self._unsaved: dict[tuple[type, str], Record | None] = {}  # None: a cleared trouble
         self._flushing = asyncio.Lock()
         self._thread = ThreadPoolExecutor(1, "store")
@@ -47,11 +53,8 @@ class Store:
 
     def _load(self) -> None:
         database = self._database = Database(self._path)
-        self.allocations.update((record.name, record) for record in database.live(Allocation))
-        self.runners.update((record.name, record) for record in database.live(Runner))
-        self.troubles.update((record.name, record) for record in database.live(Trouble))
-        self.standings.update((record.name, record) for record in database.live(Standing))
-        self.losses.update((record.name, record) for record in database.live(Loss))
+        for kind, live in self._live.items():
+            live.update((record.name, record) for record in database.live(kind))
         ended: list[Allocation | Runner] = [
             *database.last_ended(Allocation, _RECENT),
             *database.last_ended(Runner, _RECENT),
@@ -60,22 +63,13 @@ class Store:
 
     def put(self, record: Record) -> None:
         self._unsaved[type(record), record.name] = record
-        if isinstance(record, Trouble):
-            self.troubles[record.name] = record
-        elif isinstance(record, Standing):
-            self.standings[record.name] = record
-        elif isinstance(record, Loss):
-            self.losses[record.name] = record
-            if record.ended_at:
-                del self.losses[record.name]
-        elif record.ended_at is not None:
-            self.allocations.pop(record.name, None)
-            self.runners.pop(record.name, None)
-            self.recently_ended.append(record)
-        elif isinstance(record, Allocation):
-            self.allocations[record.name] = record
+        live = self._live[type(record)]
+        if getattr(record, "ended_at", None) is None:
+            live[record.name] = record
         else:
-            self.runners[record.name] = record
+            live.pop(record.name, None)
+            if isinstance(record, Allocation | Runner):
+                self.recently_ended.append(record)
 
     def clear_trouble(self, name: str) -> None:
         if self.troubles.pop(name, None):
@@ -89,7 +83,7 @@ class Store:
         """Callers that arrive together share one transaction."""
         async with self._flushing:
             batch = dict(self._unsaved)
-            if not batch or self._read_only:
+            if not batch:
                 return
             changed = [record for record in batch.values() if record]
             cleared = [name for (_, name), record in batch.items() if record is None]

@@ -14,7 +14,7 @@ from runnerd.config.load import load
 from runnerd.daemon import control
 from runnerd.daemon.daemon import running
 from runnerd.standin.server import Fault
-from tests.harness import REPOSITORY
+from tests.harness import LOCAL_POOL, REPOSITORY
 from tests.testbed import parts
 
 ROOT = Path(__file__).parents[2]
@@ -49,7 +49,7 @@ async def test_wrong_token_gets_one_clear_message(runnerd, tmp_path):
 
 
 async def test_wrong_config_gets_one_clear_message(runnerd):
-    runnerd.configure(pools={"box": {"labels": ["box"], "max_runner": 2}})
+    runnerd.configure(pools={"box": LOCAL_POOL | {"max_runner": 2}})
     assert await runnerd.command("run") == (
         2,
         "",

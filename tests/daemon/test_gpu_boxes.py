@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from tests.harness import LOCAL_POOL
+from tests.harness import LOCAL_POOL, output
 from tests.testbed.gpu_tools import NvidiaSmi, amd_smi
 
 SHOW = 'echo "[$CUDA_VISIBLE_DEVICES] [$RUNNERD_GPUS]"'
@@ -35,14 +35,14 @@ async def test_job_gets_the_gpus_that_its_host_offers_and_a_cpu_job_none(runnerd
     plain = runnerd.queue('echo "[${CUDA_VISIBLE_DEVICES-all}]"', labels=["cpu"])
     await runnerd.finish(job, plain)
     both = f"{tool.ids[0]},{tool.ids[2]}"
-    assert (job.log, plain.log) == (f"[{both}] [{both}]\n", "[]\n")
+    assert (output(job), output(plain)) == (f"[{both}] [{both}]\n", "[]\n")
 
 
 async def test_amd_job_gets_the_runtimes_number_and_the_tools(runnerd, tmp_path):
     await start(runnerd, amd_smi(tmp_path / "tools", used=(9000, 10)))
     job = runnerd.queue('echo "$ROCR_VISIBLE_DEVICES $RUNNERD_GPUS ${HIP_VISIBLE_DEVICES-unset}"')
     await runnerd.finish(job)
-    assert job.log == "0 1 unset\n"
+    assert output(job) == "0 1 unset\n"
 
 
 async def test_job_waits_for_people_and_status_says_so(runnerd, tool):

@@ -9,7 +9,7 @@ import pytest
 from runnerd.agent import processes
 from runnerd.standin import simulated
 from runnerd.standin.server import Fault
-from tests.harness import LOCAL_POOL, REPOSITORY, Gate
+from tests.harness import LOCAL_POOL, REPOSITORY, Gate, output
 
 
 def no_assignment(runner, jobs):
@@ -215,7 +215,7 @@ async def test_new_runner_release_is_picked_up(runnerd, github):
     await runnerd.stop()
     await runnerd.start()
     await runnerd.finish(new := runnerd.queue("cat ../bin/version"))
-    assert (old.log, new.log) == ("1", "second")
+    assert (output(old), output(new)) == ("1", "second")
 
 
 async def test_runner_that_a_purge_has_damaged_is_fetched_anew_beside_the_one_in_use(runnerd, gate):

@@ -1,11 +1,13 @@
 """The TPU backend, with a stand-in for Google's API and a real sshd for each VM."""
 
+import asyncio
 import json
+import os
 import signal
 
 import pytest
 
-from tests.harness import REPOSITORY, Gate
+from tests.harness import REPOSITORY, Gate, output
 from tests.testbed import cloud as google
 from tests.testbed import discovery
 from tests.testbed.cloud import ACCOUNT, ZONES
@@ -75,7 +77,7 @@ async def test_queued_slice_has_one_runner_that_knows_all_workers(runnerd, cloud
     cloud.grant(request)
     workers = [worker["ipAddress"] for worker in cloud.all("nodes")[0]["networkEndpoints"]]
     await finish(runnerd, cloud, job)
-    assert (job.log, len(workers), request["spot"]) == (",".join(workers) + "\n", 2, {})
+    assert (output(job), len(workers), request["spot"]) == (",".join(workers) + "\n", 2, {})
     assert len(runnerd.world.registered) == 1
 
 
@@ -145,6 +147,34 @@ async def test_vm_with_another_host_key_gets_no_credential(runnerd, cloud):
     assert not cloud.left()
 
 
+async def test_vm_that_shuts_down_in_order_has_its_job_rerun_though_it_cannot_be_deleted(
+    runnerd, cloud, gate
+):
+    await start(runnerd, cloud, rerun_preempted=1)
+    job = runnerd.queue(gate.step, labels=TPU)
+    await runnerd.until(gate.reached)
+    cloud.down = True
+    runnerd.work_dir = cloud.backend["work_dir"]
+    os.kill(await asyncio.to_thread(runnerd.agent_pid), signal.SIGTERM)
+    await runnerd.until(lambda: job.run.attempt == 2)
+    cloud.down = False
+    gate.open()
+    await finish(runnerd, cloud, *job.run.jobs)
+
+
+async def test_request_in_a_zone_that_left_the_config_is_deleted(runnerd, cloud):
+    (runnerd.directory / ".netrc").write_text("default login me password mine\n")
+    cloud.options["queued"] = True
+    cloud.full_zones.add(ZONES[0])
+    await start(runnerd, cloud)
+    job = runnerd.queue(labels=TPU)
+    await runnerd.until(lambda: runnerd.states("allocations") == ["pending"])
+    await runnerd.stop()
+    cloud.backend["zones"] = ZONES[1:]
+    await start(runnerd, cloud)
+    await finish(runnerd, cloud, job)
+
+
 async def test_preempted_job_is_rerun_on_a_new_vm(runnerd, cloud, gate):
     await start(runnerd, cloud, rerun_preempted=1)
     job = runnerd.queue(gate.step, labels=TPU)
@@ -152,7 +182,8 @@ async def test_preempted_job_is_rerun_on_a_new_vm(runnerd, cloud, gate):
     cloud.power_off(*cloud.all("nodes"))
     await runnerd.until(lambda: runnerd.status("reruns"))
     assert runnerd.status("reruns")[0]["cause"] == "Google preempted it"
-    assert (cloud.left(), runnerd.states("pools")) == ([], ["ready"])
+    await runnerd.until(lambda: not cloud.left())
+    assert runnerd.states("pools") == ["ready"]
     gate.open()
     runnerd.world.complete(job, "failure")  # GitHub has given up on its runner
     await runnerd.until(lambda: job.run.attempt == 2)

@@ -114,6 +114,9 @@ class GitHub:
 
     get_all = get
 
+    def quota(self, owners):
+        return None
+
     def poll_rest(self, owner):
         return 0
 

@@ -153,6 +153,7 @@ class World:
         core = Core(self.config, "sim", store, self.github, lambda: asyncio.sleep(0), machine)
         self._core = core
         try:
+            await core.check_access()
             await core.begin()
         except StoreError:  # it exits, and systemd starts it again
             self._crash()

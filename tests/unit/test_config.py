@@ -5,7 +5,7 @@ import pytest
 
 from runnerd.config import fields, locate, settings
 from runnerd.config.durations import parse_duration
-from runnerd.config.load import load
+from runnerd.config.load import build, load
 from runnerd.config.locate import ConfigError
 
 ROOT = Path(__file__).parents[2]
@@ -193,3 +193,20 @@ def test_reference_has_every_key():
     }
     documented = set(re.findall(r"(?m)^\| `(\w+)`", text)) | set(re.findall(r"## `\[(\w+)", text))
     assert keys == documented
+
+
+def test_all_mistakes_are_named_at_once():
+    values = {
+        "github": {"scopes": ["acme/a"], "token": "t", "poll_interval": 15},
+        "backends": {"hpc": {"type": "slurn"}, "lab": {"type": "hosts", "hosts": "dgx"}},
+        "pools": {
+            "a": {"backend": "lap", "labels": "a", "max_runner": 1},
+            "b": {"backend": "lab", "labels": "b", "min_idle": 9, "cancel_after_wait": True},
+            "c": {"backend": "hpc", "labels": "c"},
+        },
+    }
+    with pytest.raises(ConfigError) as refusal:
+        build(values, "config.toml")
+    lines = str(refusal.value).splitlines()[1:]
+    ends = ['15m"', "slurm?", "max_runners?", "max_runners = 4", '"30m"', "did you mean lab?"]
+    assert [line[-len(end) :] for line, end in zip(lines, ends, strict=True)] == ends

@@ -2,6 +2,7 @@ from dataclasses import replace
 
 import pytest
 
+from runnerd.github import runs
 from runnerd.model import CancelRun, JobResult, JobState, Loss, RunResult
 from runnerd.planner.reruns import judge
 from tests.unit.planning import NOW, POOLS, A, allocation, config, decide, job
@@ -32,7 +33,7 @@ def test_lost_jobs_go_in_one_call_only_if_nothing_else_failed():
         (verdict(("other", "failure")), "re-run already"),
         (verdict(("a", "failure"), earlier=[loss("x", job="a")]), "rerun_preempted = 1"),
         (verdict(("a", "failure"), unwatched=True), "failed by itself"),
-        (verdict(("a", "failure"), ("b", "cancelled"), conclusion="cancelled"), "was cancelled"),
+        (verdict(("a", "cancelled"), conclusion="cancelled"), "was cancelled"),
     ],
 )
 def test_lost_job_is_not_always_rerun(outcome, reason):
@@ -40,8 +41,17 @@ def test_lost_job_is_not_always_rerun(outcome, reason):
     assert reason in outcome.dropped["a"]
 
 
-def test_job_that_its_dying_runner_called_cancelled_is_rerun():
-    assert verdict(("a", "cancelled"), ("b", "success"), conclusion="cancelled").rerun
+@pytest.mark.parametrize(
+    ("ends", "early"),
+    [("success cancelled", False), ("failure skipped success", False), ("failure cancelled", True)],
+)
+def test_step_that_failed_before_the_loss_is_told_from_one_that_the_loss_failed(ends, early):
+    steps = [{"conclusion": end} for end in ends.split()]
+    result = runs._job(
+        {"id": 1, "name": "a", "conclusion": "failure", "runner_name": "a", "steps": steps}
+    )
+    outcome = judge(RunResult(1, True, "failure", (result,)), [loss("a")], [], {"gpu": 1})
+    assert bool(outcome.dropped) == early
 
 
 def test_overdue_job_cancels_its_run_only_if_asked_and_nothing_of_it_runs():
@@ -54,5 +64,7 @@ def test_overdue_job_cancels_its_run_only_if_asked_and_nothing_of_it_runs():
     strict = {"pools": config(gpu=late | {"cancel_after_wait": True}), "now": NOW + 600}
     assert decide(*things, **strict).actions == [CancelRun(A, 7)]
     assert decide(*things, job(2, state=JobState.IN_PROGRESS), **strict).actions == []
+    assert decide(*things, served_at={("gpu", A): NOW + 1}, **strict).actions == []
+    assert decide(things[0], allocation(running_at=NOW + 590), **strict).actions == []
     ready = replace(allocation(state="ready"), ready_at=NOW + 600)
     assert CancelRun(A, 7) not in decide(things[0], ready, **strict).actions

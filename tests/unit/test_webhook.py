@@ -5,8 +5,10 @@ from urllib.parse import urlencode
 
 import aiohttp
 import pytest
+from aiohttp import web
 
-from runnerd.config.github import Webhook
+from runnerd.config.github import Listener
+from runnerd.daemon.listeners import listening
 from runnerd.github import webhook
 from tests.testbed.parts import free_port
 
@@ -30,8 +32,9 @@ def received():
 
 @pytest.fixture
 async def post(received):
-    config = Webhook(listen=f"127.0.0.1:{free_port()}", secret=SECRET)
-    async with webhook.listening(config, received.append), aiohttp.ClientSession() as session:
+    config = Listener(listen=f"127.0.0.1:{free_port()}")
+    routes = [web.post("/webhook", webhook.handler(SECRET, received.append))]
+    async with listening("webhook", config, routes), aiohttp.ClientSession() as session:
 
         async def post(body, event="workflow_job", kind="application/json", signature=..., **how):
             headers = {"X-GitHub-Event": event, "Content-Type": kind}
@@ -41,7 +44,6 @@ async def post(received):
             async with session.post(url, data=io.BytesIO(body), headers=headers, **how) as reply:
                 return reply.status
 
-        assert (await session.get(f"http://{config.listen}/healthz")).status == 200
         yield post
 
 

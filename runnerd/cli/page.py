@@ -1,0 +1,87 @@
+"""Lines that fit the terminal, or 80 columns in a pipe.
+
+Outside text is never read as markup, and never reaches a terminal raw.
+"""
+
+import os
+from collections.abc import Collection, Iterable, Sequence
+from typing import NamedTuple
+
+from rich.cells import cell_len, set_cell_size
+from rich.console import Console
+from rich.text import Text
+
+from runnerd.text import printable
+
+_STYLES = {
+    **dict.fromkeys(("ready", "busy", "occupied", "running", "rerun"), "green"),
+    **dict.fromkeys(("queued", "waiting", "requested", "pending", "full", "idle"), "yellow"),
+    **dict.fromkeys(("paused", "retrying", "unreachable", "quarantined"), "red"),
+}
+_NARROWEST = 8
+
+
+class Row(NamedTuple):
+    cells: Sequence[str]  # the second is coloured if it is a state
+    note: str = ""  # goes on lines of its own, so that a long reason stays readable
+    link: str = ""
+
+
+class Page:
+    def __init__(self, console: Console | None = None) -> None:
+        plain = bool(os.environ.get("NO_COLOR"))  # Rich would keep bold and dim
+        self.console = console or Console(highlight=False, color_system=None if plain else "auto")
+        self.is_unicode = self.console.encoding.startswith("utf")
+        self._width = self.console.width if self.console.is_terminal else 80
+        self._lines: list[Text] = []
+
+    @property
+    def text(self) -> Text:
+        return Text("\n").join(self._lines)
+
+    def print(self) -> None:
+        self.console.print(self.text, soft_wrap=True)
+
+    def say(self, text: str = "", lead: str = "", style: str = "") -> None:
+        lines = Text(printable(text), style).wrap(self.console, max(self._width - len(lead), 10))
+        for number, line in enumerate(lines):
+            line.rstrip()
+            self._lines.append(Text(" " * len(lead) if number else lead, style) + line)
+
+    def table(
+        self, header: Sequence[str], items: Iterable[Row], right: Collection[int] = ()
+    ) -> None:
+        rows = [row._replace(cells=[printable(cell) for cell in row.cells]) for row in items]
+        if not rows:
+            return
+        widths = self._fit(header, rows)
+        self.say()
+        self._lines.append(self._line(header, widths, right, "bold"))
+        for row in rows:
+            self._lines.append(self._line(row.cells, widths, right))
+            if row.note:
+                self.say(row.note, "  ")
+            if row.link:  # whole, so that it can be opened
+                self._lines.append(Text(f"  {printable(row.link)}", "dim"))
+
+    def _fit(self, header: Sequence[str], rows: Sequence[Row]) -> list[int]:
+        """The first column is a name that other commands take, so it is cut last."""
+        columns = zip(header, *(row.cells for row in rows), strict=True)
+        widths = [max(map(cell_len, column)) for column in columns]
+        while sum(widths) + 2 * (len(widths) - 1) > self._width and max(widths) > _NARROWEST:
+            widest = max(range(1, len(widths)), key=widths.__getitem__)
+            widths[widest if widths[widest] > 2 * _NARROWEST else widths.index(max(widths))] -= 1
+        return widths
+
+    def _line(
+        self, cells: Sequence[str], widths: Sequence[int], right: Collection[int], style: str = ""
+    ) -> Text:
+        parts = []
+        for number, (cell, width) in enumerate(zip(cells, widths, strict=True)):
+            if cell_len(cell) > width:
+                cell = set_cell_size(cell, width - 1) + ("…" if self.is_unicode else "~")
+            padded = cell.rjust(width) if number in right else set_cell_size(cell, width)
+            parts.append(Text(padded, style or (_STYLES.get(cell, "") if number == 1 else "")))
+        line = Text("  ").join(parts)
+        line.rstrip()
+        return line

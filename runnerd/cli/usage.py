@@ -1,0 +1,115 @@
+"""`runnerd usage`."""
+
+import csv
+import json
+import sys
+import time
+from datetime import datetime
+from enum import StrEnum
+from typing import Annotated, Any
+
+import typer
+
+from runnerd.cli.common import ConfigOption, fail, state_dir_of
+from runnerd.config.durations import parse_duration
+from runnerd.config.locate import ConfigError
+from runnerd.text import printable, span
+
+EXAMPLES = ("runnerd usage --since 30d", "runnerd usage --by repository --csv >usage.csv")
+_COLUMNS = (
+    "jobs",
+    "median_wait_seconds",
+    "longest_wait_seconds",
+    "gpu_hours_held",
+    "gpu_hours_busy",
+)
+_BAR = 16
+
+
+class Grouping(StrEnum):
+    POOL = "pool"
+    REPOSITORY = "repository"
+
+
+def usage(
+    config: ConfigOption = None,
+    since: Annotated[str, typer.Option(help="A duration, or a date such as 2026-12-01.")] = "7d",
+    by: Annotated[Grouping, typer.Option(help="What a row is.")] = Grouping.POOL,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV.")] = False,
+) -> None:
+    """Show jobs, waits, and GPU-hours held against GPU-hours busy."""
+    if as_json and as_csv:
+        fail("give either --json or --csv", 2)
+    now = time.time()
+    began = _moment(since, now)
+    path = state_dir_of(config) / "runnerd.db"
+    if not path.exists():
+        fail(f"no daemon has run with state_dir {path.parent}; start one with: runnerd run")
+
+    from runnerd.daemon import logs
+    from runnerd.daemon.usage import summarize
+    from runnerd.store import history
+    from runnerd.store.records import StoreError
+
+    logs.configure("error")
+    try:
+        rows = summarize(*history.read(path, began), by.value, began, now)
+    except StoreError as error:
+        fail(str(error))
+    if as_json:
+        start = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(began))
+        print(json.dumps({"since": start, "by": by, "rows": rows}, indent=2))
+    elif as_csv:
+        writer = csv.writer(sys.stdout)
+        writer.writerow([by, *_COLUMNS])
+        writer.writerows([_as_text(row[by]), *(row[key] for key in _COLUMNS)] for row in rows)
+    else:
+        _show(rows, by, began)
+
+
+def _moment(text: str, now: float) -> float:
+    try:
+        return now - parse_duration(text)
+    except ValueError as error:
+        try:
+            return max(datetime.fromisoformat(text).timestamp(), 0)
+        except (ValueError, OverflowError):
+            raise ConfigError(f"--since: {error}, or give a date such as 2026-12-01") from None
+
+
+def _as_text(cell: str) -> str:
+    """A spreadsheet would run a cell that starts like a formula."""
+    cell = printable(cell)
+    return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell
+
+
+def _show(rows: list[dict[str, Any]], by: str, began: float) -> None:
+    from runnerd.cli.page import Page, Row
+
+    page = Page()
+    since = time.strftime("%Y-%m-%d %H:%M", time.localtime(began))
+    if not rows:
+        page.say(f"Nothing has run since {since}.")
+        page.print()
+        return
+    jobs, held, busy = (sum(row[key] for row in rows) for key in ("jobs", *_COLUMNS[3:]))
+    page.say(
+        f"Since {since}: {jobs} job{'s' * (jobs != 1)}, {held:.2f} GPU-hours held, {busy:.2f} busy."
+    )
+    full, empty = "█░" if page.is_unicode else "#."
+    scale = _BAR / (max(row["gpu_hours_held"] for row in rows) or 1)
+
+    def cells(row: dict[str, Any]) -> Row:
+        waits = [span(row[key]) if row[key] is not None else "-" for key in _COLUMNS[1:3]]
+        hours = [row[key] for key in _COLUMNS[3:]]
+        bar = (full * round(hours[1] * scale)).ljust(round(hours[0] * scale), empty)
+        return Row([row[by], str(row["jobs"]), *waits, *(f"{h:.2f}" for h in hours), bar])
+
+    header = (by.upper(), "JOBS", "WAIT", "LONGEST", "HELD", "BUSY", "")
+    page.table(header, map(cells, rows), right=range(1, 6))
+    page.say()
+    page.say(
+        f"WAIT is the median. HELD and BUSY are GPU-hours: {full} busy, {empty} idle.", style="dim"
+    )
+    page.print()

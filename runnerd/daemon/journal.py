@@ -1,0 +1,59 @@
+"""Writing down the story of each allocation, for `runnerd logs`."""
+
+import asyncio
+import contextlib
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+
+from runnerd.daemon import logbook
+from runnerd.daemon.logbook import Line
+from runnerd.model import Allocation, Runner
+
+_PRUNE_TIMEOUT = 300
+
+
+class Journal:
+    def __init__(self, state_dir: Path) -> None:
+        self._state_dir = state_dir
+        self._unwritten: dict[str, list[Line]] = defaultdict(list)
+
+    def note_change(self, record: Allocation | Runner, before: Allocation | Runner | None) -> None:
+        allocation = record.allocation if isinstance(record, Runner) else record.name
+        for text in _news(record, before):
+            self._unwritten[allocation].append(Line(logbook.stamp(time.time()), record.name, text))
+
+    def note_output(self, allocation: str, text: str) -> None:
+        now = logbook.stamp(time.time())
+        lines = logbook.parse(allocation, text)
+        self._unwritten[allocation] += (line._replace(time=line.time or now) for line in lines)
+
+    async def flush(self) -> None:
+        """If that fails the lines are dropped, so that a full disk does not fill the memory too."""
+        lines, self._unwritten = self._unwritten, defaultdict(list)
+        if lines:
+            await asyncio.to_thread(logbook.append, self._state_dir, lines)
+
+    async def prune(self) -> None:
+        with contextlib.suppress(OSError):
+            async with asyncio.timeout(_PRUNE_TIMEOUT):
+                await asyncio.to_thread(logbook.prune, self._state_dir)
+
+
+def _news(record: Allocation | Runner, before: Allocation | Runner | None) -> Iterator[str]:
+    def changed(field: str) -> bool:
+        return bool(getattr(record, field)) and getattr(record, field) != getattr(before, field, "")
+
+    if isinstance(record, Allocation):
+        if changed("handle"):
+            yield f"has the id {record.handle} on {record.backend}"
+        if changed("node"):
+            yield f"is on {record.node}"
+    elif changed("job_id"):
+        yield f"took job {record.job_id} of {record.repository}: {record.job_name}"
+    if changed("problem"):
+        yield f"will try again: {record.problem}"
+    if changed("state") or (changed("reason") and record.state == "pending"):
+        has_news = record.reason and (record.ended_at or record.state == "pending")
+        yield f"{record.state}: {record.reason}" if has_news else record.state

@@ -1,0 +1,120 @@
+"""All that runs under one config: the core, its schedules and its listeners."""
+
+import asyncio
+import contextlib
+import math
+from collections.abc import Coroutine, Iterable
+from datetime import UTC
+from typing import Any
+
+import structlog
+from apscheduler.executors.debug import DebugExecutor
+from apscheduler.schedulers.asyncio import AsyncIOScheduler
+
+from runnerd.config.locate import ConfigError
+from runnerd.config.settings import Config
+from runnerd.daemon import control, systemd
+from runnerd.daemon.chores import Chore
+from runnerd.daemon.core import Core
+from runnerd.daemon.home import Home
+from runnerd.daemon.journal import Journal
+from runnerd.github.client import Client
+from runnerd.planner.routing import overlaps
+
+log = structlog.get_logger()
+
+_STOP_GRACE = 3.0
+_FILE_TIMEOUT = 30
+_PULSE = 10.0
+_HOUR = 3600.0
+
+
+class Service:
+    def __init__(self, config: Config, home: Home) -> None:
+        self.config = config
+        self._home = home
+        self._client = Client(config.github)
+        self._journal = Journal(config.state_dir)
+        self._is_prepared = False
+        self._passes_seen = 0
+        self.core = Core(config, home.installation, home.store, self._client, self._publish)
+        self.core.records.observers.append(self._journal)
+
+    async def prepare(self) -> None:
+        """Raises ConfigError if the credential is of no use. Changes nothing."""
+        try:
+            async with asyncio.timeout(_FILE_TIMEOUT):
+                await asyncio.to_thread(self._warn)
+            await self.core.check_access()
+        except ConfigError:
+            self._client.close()
+            raise
+        self._is_prepared = True
+
+    async def start(self, stack: contextlib.AsyncExitStack, insist: bool = True) -> None:
+        """Whatever starts here is stopped, in reverse, when `stack` closes."""
+        core = self.core
+        stack.callback(self._client.close)
+        if insist and not self._is_prepared:
+            await self.prepare()
+        await self._listen(stack)
+        await core.begin()
+        self._home.on_regained = core.wake
+        tasks = await stack.enter_async_context(asyncio.TaskGroup())
+
+        def keep(coroutines: Iterable[Coroutine[Any, Any, None]]) -> None:
+            for coroutine in coroutines:
+                stack.callback(tasks.create_task(coroutine).cancel)
+
+        stack.push_async_callback(core.save)
+        keep(core.links())
+        stack.push_async_callback(core.actions.finish, _STOP_GRACE)
+        keep(core.workers())
+        # That executor calls a job in place. Ours only set an event, and need no task or thread.
+        scheduler = AsyncIOScheduler(timezone=UTC, executors={"default": DebugExecutor()})
+        pulse = Chore("pulse", self._pulse), min(_PULSE, systemd.watchdog_interval() / 3)
+        pruning = Chore("prune logs", self._journal.prune), _HOUR
+        for chore, seconds in (*core.chores(), pulse, pruning):
+            keep([chore.run()])
+            scheduler.add_job(chore.wake, "interval", seconds=seconds, misfire_grace_time=None)
+        scheduler.start()
+        stack.callback(scheduler.shutdown, wait=False)
+        pools = ",".join(self.config.pools)
+        log.info("runnerd is running", installation=self._home.installation, pools=pools)
+
+    async def _listen(self, stack: contextlib.AsyncExitStack) -> None:
+        config, core = self.config, self.core
+        if not (config.webhook or config.metrics):
+            return
+        from runnerd.daemon import listeners  # aiohttp takes 12 MiB
+
+        await listeners.start(stack, config, core)
+
+    def _warn(self) -> None:
+        _ = self.config.secret_stamps  # read now, in a thread
+        for path in self.config.secrets_open_to_others():
+            log.warning(f"other users can read a secret; run: chmod 600 {path}")
+        for plain, accelerated in overlaps(self.config):
+            log.warning(
+                f"runners of pool {accelerated} can take the jobs of pool {plain}; "
+                f"give {plain} and its jobs a label of their own, such as cpu"
+            )
+        for name, pool in self.config.pools.items():
+            if pool.reuse_timeout and not pool.reuse_time:
+                log.warning(f"pool {name} has allow_forks or allow_events, so it reuses nothing")
+        if systemd.ends_at_logout():
+            log.warning("this service ends when you log out; run: loginctl enable-linger")
+
+    async def _pulse(self) -> None:
+        """The watchdog is fed only if the pass that the last pulse asked for has been made."""
+        if self.core.passes > self._passes_seen and systemd.watchdog_interval() < math.inf:
+            systemd.notify("WATCHDOG=1")
+        self._passes_seen = self.core.passes
+        self.core.wake()
+
+    async def _publish(self) -> None:
+        if self._home.ownership.is_certain():
+            status = self.core.status()
+            async with asyncio.timeout(_FILE_TIMEOUT):
+                await self._journal.flush()
+                await asyncio.to_thread(control.write_snapshot, self.config.state_dir, status)

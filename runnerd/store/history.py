@@ -1,0 +1,41 @@
+"""Reading records without being their owner: from a copy, as the database admits only one."""
+
+import contextlib
+import shutil
+import sqlite3
+import tempfile
+from pathlib import Path
+
+from runnerd.model import Allocation, Runner
+from runnerd.store.database import Database
+from runnerd.store.records import StoreError
+
+_TRIES = 5
+
+
+def read(path: Path, since: float) -> tuple[list[Allocation], list[Runner]]:
+    """Those that had not ended by then."""
+    try:
+        with tempfile.TemporaryDirectory(prefix="runnerd-") as directory:
+            copy = copy_of(path, Path(directory, path.name))
+            with contextlib.closing(Database(copy, replace_corrupt=False)) as database:
+                return (
+                    [*database.ended_since(Allocation, since), *database.live(Allocation)],
+                    [*database.ended_since(Runner, since), *database.live(Runner)],
+                )
+    except (OSError, sqlite3.Error) as error:
+        raise StoreError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
+
+
+def copy_of(path: Path, copy: Path) -> Path:
+    """The file itself changes only when its log is folded into it."""
+    for _ in range(_TRIES):
+        before = path.stat()
+        shutil.copyfile(path, copy)
+        with contextlib.suppress(FileNotFoundError):
+            Path(f"{copy}-wal").unlink(missing_ok=True)
+            shutil.copyfile(f"{path}-wal", f"{copy}-wal")
+        after = path.stat()
+        if (before.st_mtime_ns, before.st_size) == (after.st_mtime_ns, after.st_size):
+            return copy
+    raise StoreError(f"{path} keeps changing; try again")
