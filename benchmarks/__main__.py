@@ -7,7 +7,19 @@ import traceback
 
 import pytest
 
-from benchmarks import api, burst, chain, footprint, planner, request, soak, start, table, webhooks
+from benchmarks import (
+    api,
+    burst,
+    chain,
+    footprint,
+    planner,
+    request,
+    soak,
+    start,
+    status,
+    table,
+    webhooks,
+)
 
 BENCHMARKS = {
     "request": request.measure,
@@ -20,6 +32,7 @@ BENCHMARKS = {
     "webhooks": webhooks.measure,
     "idle": footprint.measure_idle,
     "agent": footprint.measure_agent,
+    "status": status.measure,
     "soak": soak.measure,
 }
 

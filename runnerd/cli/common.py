@@ -34,14 +34,17 @@ def no_daemon(state_dir: Path) -> NoReturn:
     fail(f"no daemon answers on this machine for state_dir {state_dir}{where}")
 
 
+def config_path(given: Path | None) -> Path:
+    if path := locate.find(given):
+        return path
+    places = " or ".join(map(str, locate.search_path()))
+    raise locate.ConfigError(f"there is no config at {places}; write one with: runnerd init")
+
+
 def load_config(given: Path | None) -> "Config":
     from runnerd.config.load import load
 
-    path = locate.find(given)
-    if path is None:
-        places = " or ".join(map(str, locate.search_path()))
-        raise locate.ConfigError(f"there is no config at {places}; write one with: runnerd init")
-    return load(path)
+    return load(config_path(given))
 
 
 def fail(message: str, status: int = 1) -> NoReturn:

@@ -19,7 +19,7 @@ def demo(
         ),
     ] = None,
 ) -> None:
-    """Run a few jobs through the real daemon, against a local stand-in for GitHub."""
+    """Run a few jobs against a local stand-in for GitHub."""
     if runner_dir and not (runner_dir / "bin/Runner.Listener").is_file():
         fail(f"--runner-dir: {runner_dir} has no bin/Runner.Listener; unpack the runner there", 2)
 

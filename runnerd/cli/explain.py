@@ -6,8 +6,7 @@ from typing import Annotated
 
 import typer
 
-from runnerd.cli.common import ConfigOption
-from runnerd.config import locate
+from runnerd.cli.common import ConfigOption, config_path
 
 EXAMPLES = (
     "runnerd explain .github/workflows",
@@ -40,11 +39,7 @@ def explain(
     from runnerd.workflows import files, offline, report
     from runnerd.workflows.answers import Judge, Verdict
 
-    path = locate.find(config)
-    if path is None:
-        places = " or ".join(map(str, locate.search_path()))
-        raise locate.ConfigError(f"there is no config at {places}; write one with: runnerd init")
-    settings = offline.load(path)
+    settings = offline.load(config_path(config))
     repository = offline.repository(settings, repository, workflows[0])
 
     explained = list(files.explain_all(workflows, Judge(settings, repository)))

@@ -22,11 +22,13 @@ _INTERVAL = 1.0
 
 
 def logs(
-    name: Annotated[str, typer.Argument(help="An allocation, a runner, or a job's id or URL.")],
+    name: Annotated[
+        str, typer.Argument(metavar="NAME", help="An allocation, a runner, or a job's id or URL.")
+    ],
     config: ConfigOption = None,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until it ends.")] = False,
 ) -> None:
-    """Show what happened to an allocation, a runner or a job, and what it printed."""
+    """Show the story of a job, a runner or an allocation."""
     state_dir = state_dir_of(config)
     name = re.sub(r"^https?://\S+/jobs?/([0-9]+)\S*$", r"\1", name.strip())
     allocation, runner = _await_start(state_dir, name, follow)

@@ -23,7 +23,9 @@ def _names(context: typer.Context, incomplete: str) -> list[str]:
     return []
 
 
-Name = Annotated[str, typer.Argument(help="A pool or a host.", autocompletion=_names)]
+Name = Annotated[
+    str, typer.Argument(metavar="NAME", help="A pool or a host.", autocompletion=_names)
+]
 IsPool = Annotated[bool, typer.Option("--pool", help="NAME is a pool, where it is both.")]
 IsHost = Annotated[bool, typer.Option("--host", help="NAME is a host, where it is both.")]
 

@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any
 
 MAX_FILE = 1024 * 1024
+MAX_DEPTH = 32
+_MAX_DOTS = 1000  # tomllib takes quadratic time over a dotted key
 
 
 class ConfigError(Exception):
@@ -51,14 +53,24 @@ def read_text(path: Path) -> str:
 
 def read_toml(path: Path) -> dict[str, Any]:
     text = read_text(path)
+    too_deep = ConfigError(f"{path} is nested more than {MAX_DEPTH} deep")
+    if any(line.count(".") > _MAX_DOTS for line in text.splitlines()):
+        raise ConfigError(f"{path} has a line with over {_MAX_DOTS} dots; split it")
     try:
-        return tomllib.loads(text)
+        values = tomllib.loads(text)
     except ValueError as error:
         pasted = any(character in text for character in "\u00a0\u201c\u201d")
         hint = "; it has non-breaking spaces or curly quotes, so retype those" if pasted else ""
         raise ConfigError(f"{path} is not valid TOML: {error}{hint}") from None
     except RecursionError:
-        raise ConfigError(f"{path} is nested too deeply") from None
+        raise too_deep from None
+    level: list[Any] = [values]
+    for _ in range(MAX_DEPTH):
+        items = (item for one in level for item in (one.values() if isinstance(one, dict) else one))
+        level = [item for item in items if isinstance(item, dict | list)]
+    if level:
+        raise too_deep
+    return values
 
 
 def state_dir(path: Path | None) -> Path:

@@ -10,7 +10,7 @@ from runnerd.config.settings import Config
 from runnerd.model import Job, Origin
 
 GENERIC_LABELS = frozenset({"self-hosted", "linux", "x64", "arm64"})
-_HOSTED = re.compile(r"(ubuntu|windows|macos)-")
+_HOSTED = re.compile(r"(ubuntu|windows|macos)-(latest|slim|[0-9])")
 
 
 class Route(NamedTuple):
@@ -78,15 +78,16 @@ class Router:
         missing = sorted(labels - pool.label_set)
         hint = next((f"; did you mean {word}?" for word in meant.values() if word), "")
         if len(missing) < len(labels):
-            lacks = f"{name} lacks {', '.join(missing)}"
+            lacks = f"pool {name} lacks {', '.join(missing)}"
             return Routing(reason=f"no pool has all its labels; {lacks}{hint}")
         reason = f"no pool has its labels ({', '.join(missing)}){hint}"
-        return Routing(reason=reason, is_foreign=all(map(_HOSTED.match, labels)))
+        return Routing(reason=reason, is_foreign=not hint and all(map(_HOSTED.match, labels)))
 
 
 @functools.lru_cache(maxsize=1024)
 def _spelling(label: str, known: frozenset[str]) -> str:
-    close = [] if _HOSTED.match(label) else difflib.get_close_matches(label, sorted(known), n=1)
+    likeness = 0.9 if _HOSTED.match(label) else 0.6
+    close = difflib.get_close_matches(label, sorted(known), n=1, cutoff=likeness)
     return close[0] if close else ""
 
 

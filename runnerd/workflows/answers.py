@@ -14,7 +14,6 @@ from runnerd.text import span
 from runnerd.workflows.needs import Needs
 from runnerd.workflows.values import Unknown
 
-_HOSTED = re.compile(r"(ubuntu|windows|macos)-(latest|slim|[0-9]).*")
 _OTHER_SYSTEMS = frozenset({"windows", "macos"})
 
 
@@ -65,20 +64,16 @@ class Judge:
 
     def _miss(self, needs: Needs, labels: frozenset[str], routing: Routing) -> Answer:
         strange = sorted(labels.difference(self._labels))
-        if len(labels) == 1 and strange and _HOSTED.fullmatch(strange[0]):
+        if routing.is_foreign:
             return Answer(Verdict.HOSTED)
         if _OTHER_SYSTEMS.intersection(strange):
             return Answer(Verdict.ELSEWHERE, "runnerd runs only Linux jobs")
         if needs.group and _group(needs) not in self._groups.values():
             hint = suggest(_group(needs), self._groups.values())
             return Answer(Verdict.ELSEWHERE, f"no scope has runner_group {needs.group}{hint}")
-        hints = [
-            "; write several labels as a list, in [ ]"
-            if re.search("[, ]", label)
-            else suggest(label, self._labels)
-            for label in strange[:3]
-        ]
-        return Answer(Verdict.UNSERVED, routing.reason + "".join(dict.fromkeys(hints)))
+        is_list = any(re.search("[, ]", label) for label in strange)
+        hint = "; write several labels as a list, in [ ]" * is_list
+        return Answer(Verdict.UNSERVED, routing.reason + hint)
 
     def _notes(self, needs: Needs, labels: frozenset[str], names: tuple[str, ...]) -> Iterator[str]:
         if isinstance(needs.timeout, Unknown):

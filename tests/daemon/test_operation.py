@@ -46,7 +46,7 @@ async def test_status_leads_with_what_needs_attention_and_fits_80_columns(runner
     await runnerd.until(lambda: sum(bool(j["reason"]) for j in runnerd.status("jobs")) == 22)
     text = await out(runnerd, "status")
     assert text.startswith(
-        "! 1 job stuck: no pool has all its labels; box lacks bax; did you mean box?"
+        "! 1 job stuck: no pool has all its labels; pool box lacks bax; did you mean"
     )
     assert "1 job running, 21 waiting, 1 GPU in use." in text
     assert f"/jobs/{busy.id}\n" in text

@@ -210,3 +210,12 @@ def test_all_mistakes_are_named_at_once():
     lines = str(refusal.value).splitlines()[1:]
     ends = ['15m"', "slurm?", "max_runners?", "max_runners = 4", '"30m"', "did you mean lab?"]
     assert [line[-len(end) :] for line, end in zip(lines, ends, strict=True)] == ends
+
+
+@pytest.mark.parametrize(
+    "text", ["a = " + "[" * 40 + "]" * 40, "a = " + "[" * 9999, "a." * 400_000], ids=len
+)
+def test_config_past_the_limits_is_refused(tmp_path, text):
+    (tmp_path / "config.toml").write_text(text)
+    with pytest.raises(ConfigError, match=r"more than 32 deep|over 1000 dots"):
+        load(tmp_path / "config.toml")
