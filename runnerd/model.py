@@ -39,6 +39,7 @@ class Job:
     runner: str = ""
     origin: Origin | None = None  # None until the job's run has been read
     changed_at: float = 0.0
+    started_at: float | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -219,7 +220,8 @@ class Runner:
     run_id: int | None = None  # according to the agent
     job_id: int | None = None  # according to GitHub
     job_name: str = ""
-    queued_at: float | None = None
+    queued_at: float | None = None  # by GitHub's clock, as is the next
+    started_at: float | None = None
     job_ended_at: float | None = None
     job_lasted: float = 0.0  # by the agent's clock
     stop_sent_at: float | None = None
@@ -233,7 +235,8 @@ class Runner:
     @property
     def waited(self) -> float | None:
         """How long its job was queued."""
-        return max(self.busy_at - self.queued_at, 0) if self.busy_at and self.queued_at else None
+        began = self.started_at or self.busy_at
+        return max(began - self.queued_at, 0) if began and self.queued_at else None
 
     def busy_for(self, now: float) -> float:
         if self.job_lasted or self.busy_at is None:

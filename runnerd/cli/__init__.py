@@ -1,5 +1,6 @@
 """The `runnerd` command. Each command imports what it needs when it runs, to start fast."""
 
+import io
 import sys
 from collections.abc import Callable, Sequence
 from typing import Annotated
@@ -56,9 +57,11 @@ def _root(
 
 
 def main() -> None:
-    # A terminal with an old locale must not turn a job's name into a traceback.
-    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    if isinstance(sys.stdout, io.TextIOWrapper):  # an old locale must not make a name a traceback
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="runnerd")
     except ConfigError as error:
         fail(str(error), 2)
+    except OSError as error:
+        fail(str(error))

@@ -32,27 +32,37 @@ def logs(
     state_dir = state_dir_of(config)
     name = re.sub(r"^https?://\S+/jobs?/([0-9]+)\S*$", r"\1", name.strip())
     allocation, runner = _await_start(state_dir, name, follow)
+    lines = _lines(state_dir, allocation, runner)
+    if runner and not any(line.source == runner for line in lines):
+        fail(f"allocation {allocation} has had no runner {runner}")
     print(runner or allocation)
     shown: Counter[tuple[str, str]] = Counter()
     while True:
-        lines = _lines(state_dir, allocation, runner)
         seen: Counter[tuple[str, str]] = Counter()
         for line in lines:
             seen[key := (line.source, line.text)] += 1
             if seen[key] > shown[key]:
                 print(_render(allocation, line), flush=True)
         shown |= seen
-        is_over = any(li.source == (runner or allocation) and _is_end(li) for li in lines)
-        if is_over or not follow:
+        if not follow:
             return
+        # One more look after the end, as what it printed may be on its way.
+        follow = not any(map(_is_end, lines)) and _is_listed(state_dir, allocation)
         time.sleep(_INTERVAL)
+        lines = _lines(state_dir, allocation, runner)
+
+
+def _is_listed(state_dir: Path, allocation: str) -> bool:
+    status = control.ask(state_dir, "status")
+    return status is None or any(item["name"] == allocation for item in status["allocations"])
 
 
 def _await_start(state_dir: Path, name: str, follow: bool) -> tuple[str, str]:
     """The allocation, and the runner if the name means one. A job that waits has neither yet."""
     said = ""
     while True:
-        status = control.ask(state_dir, "status") or control.read_snapshot(state_dir) or {}
+        live = control.ask(state_dir, "status")
+        status = live or control.read_snapshot(state_dir) or {}
         job = next((job for job in status.get("jobs", ()) if str(job["id"]) == name), None)
         if job is None or job["runner"]:
             if found := _find(state_dir, job["runner"] if job else name, status):
@@ -64,7 +74,8 @@ def _await_start(state_dir: Path, name: str, follow: bool) -> tuple[str, str]:
                 f"there is no log of {name}; give an allocation, a runner or a job's id, "
                 f"of the last {logbook.KEPT_FOR // 86400} days"
             )
-        if (news := f"Job {name} is {job['state']}: {job['reason']}") != said:
+        when = "is" if live else "was, in the last snapshot,"
+        if (news := f"Job {name} {when} {job['state']}: {job['reason']}") != said:
             print(printable(said := news), flush=True)
         if not follow:
             raise typer.Exit
@@ -89,7 +100,7 @@ def _find(state_dir: Path, name: str, status: dict[str, Any]) -> tuple[str, str]
 
 def _lines(state_dir: Path, allocation: str, runner: str) -> list[Line]:
     """What it printed is on its machine until it ends, and in the file afterwards."""
-    answer = control.ask(state_dir, "log", control.PATIENCE, allocation=allocation) or {}
+    answer = control.ask(state_dir, "log", allocation=allocation) or {}
     lines = logbook.read(state_dir, allocation)
     known = {(line.source, line.text) for line in lines}
     printed = logbook.parse(allocation, answer.get("text", ""))

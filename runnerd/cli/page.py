@@ -39,6 +39,16 @@ class Page:
     def text(self) -> Text:
         return Text("\n").join(self._lines)
 
+    @property
+    def height(self) -> int:
+        return len(self._lines)
+
+    def cut_to(self, height: int) -> Text:
+        if self.height <= height:
+            return self.text
+        rest = Text(f"... and {self.height - height + 1} more lines", "dim")
+        return Text("\n").join([*self._lines[: height - 1], rest])
+
     def print(self) -> None:
         self.console.print(self.text, soft_wrap=True)
 

@@ -50,10 +50,13 @@ def resume(
 
 def _give(config: Path | None, verb: str, order: list[str]) -> None:
     answer = control.ask(state_dir_of(config), verb, control.PATIENCE, order=order)
+    is_live = answer is not None
     answer = answer or _without_daemon(config, verb, order)
     if "error" in answer:
         fail(answer["error"], answer.get("status", 1))
-    print("\n".join(printable(answer["message"]).replace(". ", ".\n", 1).splitlines()))
+    print(printable(answer["message"]).replace(". ", ".\n", 1))
+    if not is_live:
+        print(printable(f"No daemon runs with {state_dir_of(config)}; the next one will know."))
 
 
 def _without_daemon(config: Path | None, verb: str, order: list[str]) -> dict[str, Any]:

@@ -4,12 +4,16 @@ import contextlib
 import json
 import time
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from runnerd.cli.common import ConfigOption, fail, state_dir_of
 from runnerd.daemon import control
+
+if TYPE_CHECKING:
+    from rich.console import Console
+    from rich.text import Text
 
 EXAMPLES = ("runnerd status --watch", "runnerd status --json | jq '.jobs[].reason'")
 _INTERVAL = 1.0
@@ -57,10 +61,22 @@ def _watch(state_dir: Path, as_json: bool) -> None:
             live = stack.enter_context(Live(console=console, screen=True, auto_refresh=False))
         while True:
             if live:
-                live.update(compose(Page(console), report).text, refresh=True)
+                live.update(_screenful(console, report), refresh=True)
             elif (news := {**report, "time": None, "quota": None}) != last:
                 last = news
                 page = compose(Page(console), report)
                 print(json.dumps(report) if as_json else f"{page.text.plain}\n", flush=True)
             time.sleep(_INTERVAL)
             report = _report(state_dir)
+
+
+def _screenful(console: "Console", report: dict[str, Any]) -> "Text":
+    """With as many jobs and allocations as there is room for."""
+    from runnerd.cli.page import Page
+    from runnerd.cli.status_page import MOST_ROWS, compose
+
+    for most in range(MOST_ROWS, 0, -1):
+        page = compose(Page(console), report, most, brief=True)
+        if page.height <= console.height:
+            break
+    return page.cut_to(console.height)

@@ -11,12 +11,11 @@ from runnerd.text import span
 
 Item = dict[str, Any]
 
-_MAX_JOBS = 12
-_MAX_ROWS = 20
+MOST_ROWS = 12
 _MAX_ENDED = 3
 
 
-def compose(page: Page, status: Item) -> Page:
+def compose(page: Page, status: Item, most: int = MOST_ROWS, brief: bool = False) -> Page:
     """A snapshot or a daemon may be of an older release, and lack the newer fields."""
     jobs = [job for job in status["jobs"] if not job.get("foreign")]
     if not status["live"]:
@@ -31,16 +30,17 @@ def compose(page: Page, status: Item) -> Page:
         page.say()
     page.say(_summary(status, jobs))
 
-    _jobs(page, jobs)
+    _jobs(page, [job | {"url": ""} for job in jobs] if brief else jobs, most)
     header = ("POOL", "STATE", "IN USE", "GPUS", "BACKEND", "LABELS")
     page.table(header, map(_pool, status["pools"]))
     hosts = [host for host in status["hosts"] if host["gpus"] or host["state"] != "ready"]
     page.table(("HOST", "STATE", "BACKEND", "GPUS"), map(_host, hosts))
-    _allocations(page, status)
+    _allocations(page, status, most)
     page.table(
         ("LOST IN RUN", "RE-RUN", "AGO", "REPOSITORY"), map(_rerun, status.get("reruns", ()))
     )
-    ended = [item for item in status["ended"] if item["kind"] == "allocation"][-_MAX_ENDED:]
+    ended = [item for item in status["ended"] if item["kind"] == "allocation" and not brief]
+    ended = ended[-_MAX_ENDED:]
     page.table(
         ("ENDED", "AGO"), (Row([e["name"], _age(e["ended_at"])], e["reason"]) for e in ended)
     )
@@ -86,7 +86,7 @@ def _footer(status: Item, foreign: int) -> str:
     return " ".join(parts)
 
 
-def _jobs(page: Page, jobs: list[Item]) -> None:
+def _jobs(page: Page, jobs: list[Item], most: int) -> None:
     """Of jobs that wait for the same reason, the first few stand for the rest."""
     ranks: Counter[str] = Counter()
     ranked: list[tuple[bool, int, int, Item]] = []
@@ -94,12 +94,12 @@ def _jobs(page: Page, jobs: list[Item]) -> None:
         ranks[job["reason"]] += 1
         ranked.append((not job.get("needs_attention"), ranks[job["reason"]], len(ranked), job))
     chosen = [entry[-1] for entry in sorted(ranked)]
-    shown = sorted(chosen[:_MAX_JOBS], key=lambda job: (job["state"] == "in_progress", job["id"]))
+    shown = sorted(chosen[:most], key=lambda job: (job["state"] == "in_progress", job["id"]))
     page.table(("JOB", "STATE", "AGE", "REPOSITORY", "NAME"), map(_job, shown))
-    if rest := chosen[_MAX_JOBS:]:
+    if rest := chosen[most:]:
         reason, count = Counter(job["reason"] for job in rest).most_common(1)[0]
-        most = f", {count} of them because {reason}" if reason and count > 1 else ""
-        page.say(f"... and {len(rest)} more{most}. --json lists them all.")
+        why = f", {count} of them because {reason}" if reason and count > 1 else ""
+        page.say(f"... and {len(rest)} more{why}. --json lists them all.")
 
 
 def _job(job: Item) -> Row:
@@ -125,17 +125,17 @@ def _host(host: Item) -> Row:
     return Row([host["name"], host["state"], host["backend"], summary], "; ".join(notes))
 
 
-def _allocations(page: Page, status: Item) -> None:
+def _allocations(page: Page, status: Item, most: int) -> None:
     runners = {runner["allocation"]: runner for runner in status["runners"]}
     allocations = status["allocations"]
-    rows = [_allocation(item, runners.get(item["name"])) for item in allocations[:_MAX_ROWS]]
+    rows = [_allocation(item, runners.get(item["name"])) for item in allocations[:most]]
     page.table(("ALLOCATION", "STATE", "AGE", "ID", "NODE", "RUNNER"), rows)
-    if len(allocations) > _MAX_ROWS:
-        page.say(f"... and {len(allocations) - _MAX_ROWS} more. --json lists them all.")
+    if len(allocations) > most:
+        page.say(f"... and {len(allocations) - most} more. --json lists them all.")
     names = {item["name"] for item in allocations}
     left = [runner for runner in status["runners"] if runner["allocation"] not in names]
     rows = [Row([r["name"], r["state"], _age(r["created_at"])], r["reason"]) for r in left]
-    page.table(("RUNNER", "STATE", "AGE"), rows[:_MAX_ROWS])
+    page.table(("RUNNER", "STATE", "AGE"), rows[:most])
 
 
 def _allocation(item: Item, runner: Item | None) -> Row:

@@ -13,6 +13,7 @@ import typer
 from runnerd.cli.common import ConfigOption, fail, state_dir_of
 from runnerd.config.durations import parse_duration
 from runnerd.config.locate import ConfigError
+from runnerd.daemon import control
 from runnerd.text import printable, span
 
 EXAMPLES = ("runnerd usage --since 30d", "runnerd usage --by repository --csv >usage.csv")
@@ -46,6 +47,9 @@ def usage(
     path = state_dir_of(config) / "runnerd.db"
     if not path.exists():
         fail(f"no daemon has run with state_dir {path.parent}; start one with: runnerd run")
+
+    if not control.ask(path.parent, "status") and (last := control.read_snapshot(path.parent)):
+        now = datetime.fromisoformat(last["time"]).timestamp() + 1  # nothing later is known
 
     from runnerd.daemon import logs
     from runnerd.daemon.usage import summarize

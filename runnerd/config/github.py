@@ -12,13 +12,16 @@ from pydantic import AfterValidator, Field, SecretStr, field_validator, model_va
 from runnerd.config.fields import Duration, LocalPath, Section, Several, is_loopback, read_secret
 
 _NAME = r"(?!\.\.?(?:/|$))[a-z0-9_.-]+"
+_ADDRESS = re.compile(r"(?:\w+://(?:[^/@]*@)?([^/]+)/|git@([^:]+):|((?:www\.)?github\.com)/)(.*)")
 
 
 def scope_name(text: str) -> str:
-    """Also takes a pasted address, such as https://github.com/acme/solver.git."""
+    """Also takes a pasted address, such as https://github.com/acme/solver/actions."""
     name = text.strip().lower().rstrip("/")
-    name, pasted = re.subn(r"^(https?://[^/]+/(orgs/)?|git@[^:]+:)", "", name)
-    name = name.removesuffix(".git") if pasted else name
+    if pasted := _ADDRESS.fullmatch(name):
+        parts = re.split(r"[?#]", pasted[4])[0].strip("/").split("/")
+        name = "/".join(parts[1:2] if parts[0] in ("orgs", "organizations") else parts[:2])
+    name = name.removesuffix(".git")
     if not re.fullmatch(f"{_NAME}(/{_NAME})?", name):
         raise ValueError(f"{text!r} is not owner/repo, an organisation or enterprises/slug")
     return name
@@ -99,6 +102,19 @@ class GitHub(Section):
         host = re.sub(r"^(api|www)\.(?=github\.com$|.+\.ghe\.com$)", "", url.netloc)
         return f"{url.scheme}://{host}"
 
+    @model_validator(mode="before")
+    @classmethod
+    def _check_pasted_host(cls, values: Any) -> Any:
+        """Or the token of a server of one's own would go to github.com."""
+        scopes = values.get("scopes") if isinstance(values, dict) and "url" not in values else ()
+        for scope in scopes if isinstance(scopes, list | tuple) else [scopes]:
+            name = scope.get("name") if isinstance(scope, dict) else scope
+            if pasted := _ADDRESS.fullmatch(str(name).strip().lower()):
+                host = (pasted[1] or pasted[2] or pasted[3]).removeprefix("www.")
+                if host != "github.com":
+                    raise ValueError(f'a scope is on {host}, so set url = "https://{host}"')
+        return values
+
     @field_validator("scopes", mode="before")
     @classmethod
     def _from_environment(cls, value: Any) -> Any:
@@ -155,7 +171,7 @@ class Listener(Section):
     @field_validator("listen")
     @classmethod
     def _check_listen(cls, text: str) -> str:
-        match = re.fullmatch(r"\S+:([0-9]{1,5})", text)
+        match = re.fullmatch(r"[^\s/]+:([0-9]{1,5})", text)
         if not match or not 0 < int(match[1]) < 65536:
             raise ValueError('should be an address and a port, such as "127.0.0.1:8080"')
         return text

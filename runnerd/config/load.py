@@ -2,15 +2,17 @@
 
 import contextlib
 import copy
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any, get_args
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
+from runnerd.config.backends import LOCAL
 from runnerd.config.fields import base_dir, suggest
 from runnerd.config.locate import ConfigError, read_toml
-from runnerd.config.settings import Config
+from runnerd.config.settings import Config, no_such_backend
 from runnerd.text import printable
 
 # Leaving out a misspelling of one of these would only bring on further errors.
@@ -46,15 +48,15 @@ def load(path: Path) -> Config:
 def build(values: dict[str, Any], source: str) -> Config:
     # pydantic-settings would take such a key for an option of its own.
     problems = [f"{key}: unknown key" for key in values if key.startswith("_")]
-    if not problems:
-        try:
-            config = Config(**values)
-        except ValidationError as error:
-            problems = _describe_all(error.errors()) + _problems_of_the_rest(values, error.errors())
-        else:
-            problems = list(config.problems())
-            if not problems:
-                return config
+    values = {key: value for key, value in values.items() if not key.startswith("_")}
+    try:
+        config = Config(**values)
+    except ValidationError as error:
+        problems += _describe_all(error.errors()) + _problems_of_the_rest(values, error.errors())
+    else:
+        problems += config.problems()
+        if not problems:
+            return config
     lines = [printable(problem) for problem in problems]
     raise ConfigError(f"{source}:" + (" " if len(lines) == 1 else "\n  ") + "\n  ".join(lines))
 
@@ -65,7 +67,18 @@ def _problems_of_the_rest(values: dict[str, Any], errors: list[ErrorDetails]) ->
     with contextlib.suppress(ValidationError, LookupError, TypeError, AttributeError):
         for error in errors:
             _leave_out(rest, error)
-        return list(Config(**rest).problems())
+        return list(Config(**rest).problems()) + _unknown_backends(values, rest["pools"])
+    return _unknown_backends(values, ())
+
+
+def _unknown_backends(values: dict[str, Any], checked: Collection[str]) -> list[str]:
+    with contextlib.suppress(LookupError, TypeError, AttributeError):
+        known = [*values.get("backends", ()), LOCAL]
+        return [
+            f"pools.{name}.{no_such_backend(pool['backend'], known)}"
+            for name, pool in values["pools"].items()
+            if name not in checked and pool.get("backend", LOCAL) not in known
+        ]
     return []
 
 

@@ -1,5 +1,6 @@
 """Finding and reading the config file."""
 
+import contextlib
 import os
 import tomllib
 from pathlib import Path
@@ -73,9 +74,20 @@ def read_toml(path: Path) -> dict[str, Any]:
     return values
 
 
+def _state_dir_line(path: Path) -> Any:
+    """A typo elsewhere in the file must not cut commands off from a running daemon."""
+    try:
+        return read_toml(path).get("state_dir")
+    except ConfigError:
+        lines = [line for line in read_text(path).splitlines() if "state_dir" in line]
+        with contextlib.suppress(ValueError, RecursionError):
+            return tomllib.loads("\n".join(lines)[:4096]).get("state_dir")
+        raise
+
+
 def state_dir(path: Path | None) -> Path:
     """Where the daemon keeps its state. The rest of the config need not be valid."""
-    text = read_toml(path).get("state_dir") if path else None
+    text = _state_dir_line(path) if path else None
     text = os.environ.get("RUNNERD_STATE_DIR") or text
     if text is None:
         return default_state_dir()

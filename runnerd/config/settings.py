@@ -37,6 +37,10 @@ class _Environment(EnvSettingsSource):
         return super().__call__()
 
 
+def no_such_backend(name: str, known: Collection[str]) -> str:
+    return f"backend: there is no [backends.{name}]{suggest(name, known)}"
+
+
 class Config(BaseSettings):
     model_config = SettingsConfigDict(
         env_prefix="RUNNERD_",
@@ -135,7 +139,8 @@ class Config(BaseSettings):
         return stamps
 
     def secrets_open_to_others(self) -> Iterator[Path]:
-        for file in self.secret_files:
+        by_systemd = Path(os.environ.get("CREDENTIALS_DIRECTORY", ""))  # which it guards itself
+        for file in (file for file in self.secret_files if file.parent != by_systemd):
             with contextlib.suppress(OSError):
                 if file.stat().st_mode & (stat.S_IRGRP | stat.S_IROTH):
                     yield file
@@ -162,8 +167,7 @@ class Config(BaseSettings):
 
         backend = self.backends.get(pool.backend)
         if backend is None:
-            hint = suggest(pool.backend, self.backends)
-            yield f"backend: there is no [backends.{pool.backend}]{hint}"
+            yield no_such_backend(pool.backend, self.backends)
             return
         if backend.max_gpus and pool.gpus != "all" and pool.gpus > backend.max_gpus:
             yield f"gpus: backend {pool.backend} allows only max_gpus = {backend.max_gpus}"

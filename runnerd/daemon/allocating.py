@@ -127,7 +127,7 @@ class Allocator:
             self._records.change_allocation(name, lost=True)
             self._records.note_losses(allocation, allocation.reason)
         try:
-            output = await self.agent_log(name) if backend.makes_machines else ""
+            output = self._keep(name, await self.agent_log(name)) if backend.makes_machines else ""
             ending = await backend.release(allocation)
             reason, leftover = ending.reason or allocation.reason, ""
             if ending.lost:
@@ -135,12 +135,10 @@ class Allocator:
                 self._records.note_losses(allocation, reason)
             if not backend.makes_machines:
                 machine = backend.machine(allocation)
-                output = await machine.agent_log(name)
+                output = self._keep(name, await machine.agent_log(name))
                 leftover = await machine.remove_files(name)
         except (BackendError, LinkError, RelayError) as error:
             return self._records.postpone(name, str(error))
-        for observer in self._records.observers:
-            observer.note_output(name, output)
         if allocation.failed and not allocation.node:  # its agent never got to say why
             reason = ": ".join(filter(None, [reason, one_line(output)]))
         if leftover:
@@ -152,6 +150,11 @@ class Allocator:
         if allocation.running_at:  # the quota that it held is free again
             self._records.clear_trouble(pool_key(allocation.pool, ""), Fault.QUOTA)
         return self._end(name, reason)
+
+    def _keep(self, name: str, output: str) -> str:
+        for observer in self._records.observers:
+            observer.note_output(name, output)
+        return output
 
     async def agent_log(self, name: str) -> str:
         """Empty if it cannot be had at once."""

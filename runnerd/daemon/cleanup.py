@@ -10,6 +10,7 @@ from runnerd.daemon import sweeps
 from runnerd.daemon.actions import Actions
 from runnerd.daemon.allocating import Allocator
 from runnerd.daemon.fleet import Fleet
+from runnerd.daemon.journal import Journal
 from runnerd.daemon.records import Records
 from runnerd.daemon.registering import Registrar
 from runnerd.daemon.reruns import Reruns
@@ -37,6 +38,8 @@ class Cleanup:
         self._changed = asyncio.Event()
         wake = self._changed.set
         records = self._records = Records(config, installation, store, wake)
+        self._journal = Journal(config.state_dir)
+        records.observers.append(self._journal)
         client = self._client = Client(config.github)
         self._github = Runners(client)
         self._fleet = Fleet(
@@ -61,6 +64,7 @@ class Cleanup:
                     self._foretell(say)
                 else:
                     await self._sweep()
+                    await self._journal.flush()
                     self._tell(before, say)
             finally:
                 await self._actions.finish(0)

@@ -62,6 +62,7 @@ def write_snapshot(state_dir: Path, status: dict[str, Any]) -> None:
 
 def read_snapshot(state_dir: Path) -> dict[str, Any] | None:
     try:
-        return dict(json.loads((state_dir / _SNAPSHOT).read_bytes()))
+        status = dict(json.loads((state_dir / _SNAPSHOT).read_bytes()))
     except (OSError, ValueError, TypeError):
         return None
+    return status if status.keys() >= {"time", "host", "pools", "jobs", "ended"} else None

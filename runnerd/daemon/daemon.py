@@ -4,16 +4,18 @@ import asyncio
 import contextlib
 import json
 import signal
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterable
 from typing import Any
 
 import structlog
 
+from runnerd.config.backends import TpuBackend
 from runnerd.config.locate import ConfigError
 from runnerd.config.settings import Config
 from runnerd.daemon import control, pausing, systemd
 from runnerd.daemon.home import Home, moving_in
 from runnerd.daemon.service import Service
+from runnerd.model import Allocation
 from runnerd.store.records import StoreError
 
 log = structlog.get_logger()
@@ -98,22 +100,20 @@ class Daemon:
         try:
             async with asyncio.timeout(_LOAD_TIMEOUT):
                 new = await asyncio.to_thread(self._load)
-            for key in ("state_dir", "installation"):
-                if getattr(new, key) != getattr(old, key):
-                    raise ConfigError(f"{key}: a change of this takes a restart")
+            _require_continuity(old, new, self._home.store.allocations.values())
             successor = Service(new, self._home)
             await successor.prepare()
-        except (ConfigError, TimeoutError) as error:
-            return str(error) or "the config file cannot be read in time"
+        except Exception as error:
+            return _refusal(error)
         await stack.aclose()
         try:
             self.service = successor
             await successor.start(stack)
-        except (ConfigError, StoreError) as error:  # such as a port that is taken
+        except Exception as error:  # such as a port that is taken
             await stack.aclose()
             self.service = Service(old, self._home)
             await self.service.start(stack, insist=False)
-            return str(error)
+            return _refusal(error)
         log.info("the config is reloaded")
         return ""
 
@@ -142,10 +142,35 @@ class Daemon:
                 refusal = await self.ask_for_reload()
                 return {"error": refusal, "status": 2} if refusal else {}
             case {"command": "log", "allocation": str(name)}:
-                return {"text": await core.agent_log(name)}
+                return {"text": await self.service.live_log(name)}
             case {"command": "pause" | "resume" as verb, "order": list(order)}:
                 store, config = self._home.store, self.service.config
                 answer = await pausing.obey(config, store, verb, pausing.Order(*order))
                 core.wake()
                 return answer
         return {"error": "this daemon does not know that command; restart it to upgrade it"}
+
+
+def _refusal(error: Exception) -> str:
+    if isinstance(error, TimeoutError):
+        return "the config cannot be read in time"
+    return str(error) if isinstance(error, ConfigError | StoreError) else repr(error)
+
+
+def _require_continuity(old: Config, new: Config, allocations: Iterable[Allocation]) -> None:
+    for key in ("state_dir", "installation"):
+        if getattr(new, key) != getattr(old, key):
+            raise ConfigError(f"{key}: a change of this takes a restart")
+    for name, host in {a.place for a in allocations if old.has(a.place)}:
+        if _whereabouts(old, name, host) != _whereabouts(new, name, host):
+            raise ConfigError(
+                f"backends.{name}: the allocations on {host or name} would be out of reach; "
+                "pause their pools, and reload once they have ended"
+            )
+
+
+def _whereabouts(config: Config, name: str, host: str) -> object:
+    backend = config.backends.get(name)
+    if isinstance(backend, TpuBackend):  # which can reach a zone that it no longer lists
+        return backend.project, backend.work_dir, backend.ssh_user
+    return backend and (backend.targets.get(host), backend.work_dir)

@@ -7,10 +7,15 @@ from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
+import structlog
+
 from runnerd.daemon import logbook
 from runnerd.daemon.logbook import Line
 from runnerd.model import Allocation, Runner
 
+log = structlog.get_logger()
+
+_WRITE_TIMEOUT = 30
 _PRUNE_TIMEOUT = 300
 
 
@@ -18,6 +23,8 @@ class Journal:
     def __init__(self, state_dir: Path) -> None:
         self._state_dir = state_dir
         self._unwritten: dict[str, list[Line]] = defaultdict(list)
+        self._flushing = asyncio.Lock()
+        self._is_failing = False
 
     def note_change(self, record: Allocation | Runner, before: Allocation | Runner | None) -> None:
         allocation = record.allocation if isinstance(record, Runner) else record.name
@@ -31,9 +38,17 @@ class Journal:
 
     async def flush(self) -> None:
         """If that fails the lines are dropped, so that a full disk does not fill the memory too."""
-        lines, self._unwritten = self._unwritten, defaultdict(list)
-        if lines:
-            await asyncio.to_thread(logbook.append, self._state_dir, lines)
+        async with self._flushing:
+            lines, self._unwritten = self._unwritten, defaultdict(list)
+            try:
+                async with asyncio.timeout(_WRITE_TIMEOUT):
+                    if lines:
+                        await asyncio.to_thread(logbook.append, self._state_dir, lines)
+                        self._is_failing = False
+            except OSError as error:
+                if not self._is_failing:
+                    log.warning("cannot write the files of runnerd logs", reason=str(error))
+                self._is_failing = True
 
     async def prune(self) -> None:
         with contextlib.suppress(OSError):

@@ -49,8 +49,9 @@ async def listening(
     try:
         try:
             await web.TCPSite(runner, *section.address).start()
-        except OSError as error:
-            cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
+        except (OSError, UnicodeError) as error:
+            number = getattr(error, "errno", None) or 0
+            cause = os.strerror(number) if number > 0 else "that is no address of this machine"
             raise ConfigError(
                 f"{name}.listen: cannot listen on {section.listen}: {cause}"
             ) from None

@@ -33,7 +33,7 @@ def parse(allocation: str, text: str) -> Iterator[Line]:
     """What has no time of its own, such as Slurm's last words, gets that of the line before."""
     moment = ""
     for raw in filter(None, text.split("\n")):
-        match = _LINE.fullmatch(raw)
+        match = _LINE.fullmatch(raw := printable(raw))
         line = Line(*match.groups()) if match else Line(moment, allocation, raw)
         moment = line.time
         yield line
@@ -51,9 +51,10 @@ def append(state_dir: Path, lines: Mapping[str, Sequence[Line]]) -> None:
 
 def read(state_dir: Path, allocation: str) -> list[Line]:
     try:
-        return list(parse(allocation, _path(state_dir, allocation).read_text("utf-8", "replace")))
+        text = _path(state_dir, allocation).read_text("utf-8", "replace")
     except OSError:
         return []
+    return list(dict.fromkeys(parse(allocation, text)))  # a release may have been repeated
 
 
 def allocations(state_dir: Path) -> list[str]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import math
 from collections.abc import Coroutine, Iterable
 from datetime import UTC
@@ -20,6 +21,7 @@ from runnerd.daemon.home import Home
 from runnerd.daemon.journal import Journal
 from runnerd.github.client import Client
 from runnerd.planner.routing import overlaps
+from runnerd.store.records import StoreError
 
 log = structlog.get_logger()
 
@@ -52,13 +54,21 @@ class Service:
         self._is_prepared = True
 
     async def start(self, stack: contextlib.AsyncExitStack, insist: bool = True) -> None:
-        """Whatever starts here is stopped, in reverse, when `stack` closes."""
+        """Whatever starts here is stopped, in reverse, when `stack` closes.
+
+        Without `insist`, it starts with whatever works.
+        """
         core = self.core
         stack.callback(self._client.close)
         if insist and not self._is_prepared:
             await self.prepare()
-        await self._listen(stack)
-        await core.begin()
+        for step in (functools.partial(self._listen, stack), core.begin):
+            try:
+                await step()
+            except (ConfigError, StoreError) as error:
+                if insist:
+                    raise
+                log.error("going on all the same", reason=str(error))
         self._home.on_regained = core.wake
         tasks = await stack.enter_async_context(asyncio.TaskGroup())
 
@@ -90,6 +100,12 @@ class Service:
 
         await listeners.start(stack, config, core)
 
+    async def live_log(self, allocation: str) -> str:
+        """What is not in its file yet."""
+        printed = await self.core.agent_log(allocation)
+        await self._journal.flush()
+        return printed
+
     def _warn(self) -> None:
         _ = self.config.secret_stamps  # read now, in a thread
         for path in self.config.secrets_open_to_others():
@@ -115,6 +131,6 @@ class Service:
     async def _publish(self) -> None:
         if self._home.ownership.is_certain():
             status = self.core.status()
+            await self._journal.flush()
             async with asyncio.timeout(_FILE_TIMEOUT):
-                await self._journal.flush()
                 await asyncio.to_thread(control.write_snapshot, self.config.state_dir, status)

@@ -81,7 +81,7 @@ def _problems(snapshot: Snapshot, other_problems: Iterable[str]) -> list[str]:
         *(trouble.reason for trouble in troubles if trouble),
         *other_problems,
         *(
-            f"{host or name} left the config with allocations; put it back"
+            f"{host and f'{host} of '}backend {name} left the config with allocations; put it back"
             for name, host in stranded
         ),
     ]

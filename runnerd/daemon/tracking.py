@@ -164,6 +164,8 @@ def apply_job(records: Records, job: Job) -> None:
         note_busy(records, runner.name, job.repository)
         ended_at = records.now() if job.state is JobState.COMPLETED else None
         known = {"job_id": job.id, "job_name": job.name, "queued_at": job.created_at or None}
+        if job.started_at and job.started_at > job.created_at:  # we may have heard of it late
+            known["started_at"] = job.started_at
         records.change_runner(runner.name, run_id=job.run_id, job_ended_at=ended_at, **known)
 
 

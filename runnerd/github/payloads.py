@@ -91,4 +91,5 @@ def _job(job: _Job, status: str, repository: str) -> Job:
         created_at=created.timestamp() if created else 0.0,
         url=job.html_url or "",
         runner=(job.runner_name or "") if started else "",
+        started_at=job.started_at.timestamp() if started and job.started_at else None,
     )

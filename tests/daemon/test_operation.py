@@ -89,6 +89,7 @@ async def test_logs_follow_a_job_from_its_wait_to_its_end_and_outlast_the_daemon
     gate.open()
     rest = (await process.communicate())[0].decode()
     assert "ended: its job succeeded" in rest
+    assert "completed with result: Succeeded" in rest
     assert "Listening" not in rest
     assert re.match(r"runnerd: node \S+; GPUs 0 \(NVIDIA H200\); allocation ", job.log)
 
@@ -99,6 +100,7 @@ async def test_logs_follow_a_job_from_its_wait_to_its_end_and_outlast_the_daemon
     for name in (url, job.runner.name, allocation, allocation[-8:]):
         text = await out(runnerd, "logs", name)
         assert (text.count("Listening for Jobs"), text.count(f"took job {job.id}")) == (1, 1)
+    assert "has had no runner" in (await runnerd.command("logs", f"{allocation}.7", "-f"))[2]
     status, _, stderr = await runnerd.command("logs", "../token")
     assert (status, "there is no log of ../token" in stderr) == (1, True)
 
@@ -143,6 +145,10 @@ async def test_reload_applies_a_new_config_and_leaves_a_running_job_alone(runner
     runnerd.configure(pools={"new": LOCAL_POOL | {"labels": ["new"]}})
     await out(runnerd, "reload")
     await runnerd.until(lambda: second.conclusion == "success")
+    runnerd.configure(backends={"local": {"type": "hosts", "hosts": "local", "work_dir": "/x"}})
+    assert "would be out of reach" in (await runnerd.command("reload"))[2]
+    runnerd.config.write_text(runnerd.config.read_text() + "[half a line")
+    assert "1 job running" in await out(runnerd, "status")
     runnerd.configure()
     runnerd.process.send_signal(signal.SIGHUP)
     await runnerd.until(lambda: runnerd.status("pools")[0]["name"] == "box")
@@ -159,6 +165,7 @@ async def test_bad_config_is_refused_and_the_old_one_stays(runnerd):
             "unknown key": {"pools": {"box": {"label": "x"}}},
             "rejects the credential": {"github": {"token_file": "wrong"}},
             "takes a restart": {"installation": "other"},
+            "no address of this machine": {"metrics": {"listen": "127.0..1:9464"}},
             "already in use": {"metrics": {"listen": f"127.0.0.1:{taken.getsockname()[1]}"}},
         }
         for message, settings in mistakes.items():

@@ -307,4 +307,7 @@ async def test_cleanup_withdraws_what_a_dead_daemon_left_pending(runnerd, site, 
     await runnerd.stop(signal.SIGKILL)
     status, stdout, _ = await runnerd.command("cleanup")
     assert (status, stdout.split()[0], site.submitted("%T")) == (0, "released", ["CANCELLED"])
+    assert (
+        "ended: no daemon is running" in (await runnerd.command("logs", stdout.split()[1], "-f"))[1]
+    )
     assert (await runnerd.command("cleanup"))[1] == "Nothing is left to clean up.\n"

@@ -5,6 +5,7 @@ import pytest
 
 from runnerd.config import fields, locate, settings
 from runnerd.config.durations import parse_duration
+from runnerd.config.github import GitHub
 from runnerd.config.load import build, load
 from runnerd.config.locate import ConfigError
 
@@ -219,3 +220,22 @@ def test_config_past_the_limits_is_refused(tmp_path, text):
     (tmp_path / "config.toml").write_text(text)
     with pytest.raises(ConfigError, match=r"more than 32 deep|over 1000 dots"):
         load(tmp_path / "config.toml")
+
+
+@pytest.mark.parametrize(
+    "pasted",
+    [
+        "acme/solver.git",
+        "github.com/acme/solver",
+        "https://github.com/acme/solver/actions/runs/1",
+        "https://www.github.com/Acme/Solver/?tab=readme#usage",
+        "ssh://git@github.com/acme/solver.git",
+    ],
+)
+def test_pasted_address_names_its_repository(pasted):
+    assert GitHub(scopes=pasted, token="t").scopes[0].name == "acme/solver"
+
+
+def test_token_of_another_server_does_not_go_to_github_com():
+    with pytest.raises(ValueError, match='set url = "https://ghe'):
+        GitHub(scopes=["https://ghe.example/acme/solver"], token="t")
