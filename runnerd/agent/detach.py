@@ -18,13 +18,21 @@ _GRACE = 40
 _nursery = Nursery()
 
 
-@functools.lru_cache(maxsize=None)
 def _launcher() -> List[str]:
     """A scope of the user's manager survives a logout, but only where lingering is on."""
-    if not os.path.exists("/var/lib/systemd/linger/" + user_name()):
-        return []
+    # Asked each time: when lingering is turned off, the manager may go with it.
+    return _scope() if os.path.exists("/var/lib/systemd/linger/" + user_name()) else []
+
+
+@functools.lru_cache(maxsize=None)
+def _scope() -> List[str]:
     os.environ.setdefault("XDG_RUNTIME_DIR", "/run/user/{}".format(os.getuid()))
-    return _SCOPE if commands.run([*_SCOPE, "true"], 10).code == 0 else []
+    # By default systemd stops the whole scope, agent included, when a step runs out of memory.
+    # Versions that reject the property do not do that.
+    for argv in ([*_SCOPE, "--property=OOMPolicy=continue"], _SCOPE):
+        if commands.run([*argv, "true"], 10).code == 0:
+            return argv
+    return []
 
 
 def user_name() -> str:
@@ -62,8 +70,11 @@ def _run(mailbox: Mailbox, script: str) -> Tuple[int, Callable[[], object]]:
     with open(path, "w", encoding="utf-8") as file:
         file.write(script)
     with open(os.path.join(mailbox.path, LOG), "ab") as log:
+        launcher = _launcher()
+        if launcher:  # so that systemctl tells which allocation this is
+            launcher = [*launcher, "--description=runnerd " + os.path.basename(mailbox.path)]
         child = subprocess.Popen(
-            [*_launcher(), "bash", path],
+            [*launcher, "bash", path],
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
