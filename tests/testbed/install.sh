@@ -8,7 +8,8 @@ fail() { echo "make testbed: $*" >&2; exit 1; }
 command -v micromamba >/dev/null || fail "install micromamba first: https://mamba.readthedocs.io"
 
 packages=(slurmctld slurmd slurm-client munge openssh-server openssh-client docker-registry
-    docker.io podman runc git iproute2 libicu-dev make python3-venv systemd tcsh uidmap)
+    docker.io podman runc git iproute2 libicu-dev make python3-venv tcsh uidmap
+    systemd systemd-container libpam-systemd dbus dbus-user-session procps sudo tzdata)
 if ! dpkg --status "${packages[@]}" >/dev/null 2>&1; then
     # The tests start their own servers, on loopback. The packaged ones would listen everywhere.
     if [[ ! -e /usr/sbin/policy-rc.d ]]; then

@@ -3,7 +3,8 @@
 # That also frees port 80 for config.sh, and hides the test cluster from other users.
 # Where namespaces are not allowed, the command runs as it is.
 #
-# Started by root, it adds a private Docker engine, and runs the command as $TEST_USER if set.
+# Started by root, it adds a private Docker engine and a way to boot systemd in containers, and runs
+# the command as $TEST_USER if set.
 set -euo pipefail
 PATH=$PATH:/usr/sbin:/sbin
 
@@ -11,13 +12,28 @@ start_docker() {
     engine=$(mktemp -d /tmp/dockerd.XXXXXX)
     chmod 755 "$engine"
     echo "{\"deprecated-key-path\": \"$engine/key.json\"}" >"$engine/daemon.json"
-    mount -t tmpfs none /run # so that it meets no other engine's sockets
     export TEST_DOCKER_HOST=unix://$engine/sock
     dockerd --host "$TEST_DOCKER_HOST" --group "$(id -gn "$user")" --pidfile "$engine/pid" \
         --data-root "$engine/data" --exec-root /run/docker --config-file "$engine/daemon.json" \
         --iptables=false --bridge=none --ip-forward=false --ip-masq=false \
         --cgroup-parent=runnerd-test >"$engine/log" 2>&1 &
-    trap 'kill $! && wait $! || true; umount -q "$engine/data" || true; rm -rf "$engine"' EXIT
+    servers+=($!)
+}
+
+offer_systemd() {
+    export TEST_SYSTEMD=/run/boot-systemd.sock
+    (umask 077 && exec python3 -I "$(dirname "$0")/systemd_boot.py" "$TEST_SYSTEMD" "$user") &
+    servers+=($!)
+}
+
+stop_servers() {
+    for pid in "${servers[@]}"; do
+        kill "$pid" && wait "$pid" || true
+    done
+    if [[ $engine ]]; then
+        umount -q "$engine/data" || true
+        rm -rf "$engine"
+    fi
 }
 
 if [[ ${1-} == --inside || ${1-} == --try ]]; then
@@ -29,7 +45,11 @@ if [[ ${1-} == --inside || ${1-} == --try ]]; then
     # This shell stays as process 1, to reap orphans.
     if [[ $(id -u) == 0 ]]; then
         user=${TEST_USER:-root}
+        servers=() engine=
+        trap stop_servers EXIT
+        mount -t tmpfs none /run # so that our servers meet no others' sockets
         ! command -v dockerd >/dev/null || start_docker
+        ! command -v systemd-nspawn >/dev/null || offer_systemd
         runuser --user "$user" -- "$@"
     else
         setpriv --inh-caps=-all --ambient-caps=-all "$@"
