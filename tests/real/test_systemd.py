@@ -240,6 +240,19 @@ async def test_app_can_take_the_tokens_place(service, runnerd, github, real_runn
 
 
 @pytest.mark.parametrize("kind", ["system"])
+async def test_system_unit_has_a_state_dir_and_cannot_change_the_system(
+    service, runnerd, real_runner
+):
+    service.machine("install -d -o runnerd /etc/own")
+    service.configure(state_dir="/var/lib/runnerd", **local(real_runner))
+    await service.systemctl("start")
+    job = runnerd.queue("test ! -w /etc/own", "test ! -r /etc/runnerd/token")
+    await runnerd.until(lambda: job.conclusion)
+    assert job.conclusion == "success", job.log
+    assert service.machine("stat --format=%U:%a /var/lib/runnerd") == "runnerd:700"
+
+
+@pytest.mark.parametrize("kind", ["system"])
 async def test_wrong_token_is_not_tried_again(service):
     service.keep_secret("token", "ghp_wrong")
     with pytest.raises(AssertionError, match="error code"):

@@ -22,7 +22,7 @@ start_docker() {
 
 offer_systemd() {
     export TEST_SYSTEMD=/run/boot-systemd.sock
-    (umask 077 && exec python3 -I "$(dirname "$0")/systemd_boot.py" "$TEST_SYSTEMD" "$user") &
+    python3 -I "$(dirname "$0")/systemd_boot.py" "$TEST_SYSTEMD" "$user" &
     servers+=($!)
 }
 

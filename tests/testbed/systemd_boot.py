@@ -131,7 +131,7 @@ class Server(socketserver.ForkingMixIn, socketserver.UnixStreamServer):
 
 if __name__ == "__main__":
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
-    os.umask(0o022)
+    os.umask(0o022)  # so only the socket's owner can connect
     with Server(sys.argv[1], Connection) as server:  # leaving it waits for the containers to end
         os.chown(sys.argv[1], pwd.getpwnam(sys.argv[2]).pw_uid, -1)
         server.serve_forever()
