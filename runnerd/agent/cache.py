@@ -6,12 +6,28 @@ import glob
 import os
 import threading
 import time
-from typing import Dict, Iterable, Iterator, List, Optional
+from typing import Dict, Iterable, Iterator, List, Optional, Tuple
 
 from . import commands, docker, files, pruning
 
 _ABANDONED = 86400
 _locks: Dict[str, threading.Lock] = {}
+_under_way: Dict[str, Tuple[str, int]] = {}  # by URL: where it goes, and its size or 0
+
+
+def progress() -> Dict[str, Tuple[int, int]]:
+    """By URL, the bytes that each fetch has stored so far, and its whole size or 0."""
+    return {url: (_size(path), total) for url, (path, total) in list(_under_way.items())}
+
+
+def _size(staging: str) -> int:
+    """Not of an unpacked image, whose many files a shared filesystem would feel."""
+    total = 0
+    for pattern in ("*", "*/*", "*/blobs/*/*"):
+        for path in glob.glob(os.path.join(glob.escape(staging), pattern)):
+            with contextlib.suppress(OSError):
+                total += os.path.getsize(path) if os.path.isfile(path) else 0
+    return total
 
 
 def pull_image(
@@ -38,7 +54,7 @@ def _pull_sif(pointer: str, engine: List[str], url: str, max_age: float, timeout
         path = _pointed_at(pointer)
         if path and not _is_stale(pointer, max_age):
             return pruning.mark_used(path)
-        with _staging(pointer) as staging:
+        with _staging(pointer, url) as staging:
             partial = os.path.join(staging, "image.sif")
             # The engine's own cache would keep a second copy in a home with a small quota.
             argv = [engine[0], "--quiet", "pull", "--disable-cache", *engine[1:], partial, url]
@@ -88,7 +104,7 @@ def download_runner(cache: str, url: str, sha256: str, token: str, timeout: floa
         path = _pointed_at(pointer)
         if path and _is_whole(path):
             return pruning.mark_used(path)
-        with _staging(pointer) as staging:
+        with _staging(pointer, url) as staging:
             archive = os.path.join(staging, "runner.tar.gz")
             _download(url, token, archive, time.monotonic() + timeout)
             actual = _checksum(archive)
@@ -125,6 +141,7 @@ def _download(url: str, token: str, path: str, deadline: float) -> None:
         request.add_unredirected_header("Authorization", "Bearer " + token)
     try:
         with urllib.request.urlopen(request, timeout=60) as reply, open(path, "wb") as file:
+            _under_way[url] = (os.path.dirname(path), reply.length or 0)
             for block in iter(lambda: reply.read(1 << 16), b""):
                 file.write(block)
                 if time.monotonic() > deadline:
@@ -159,13 +176,15 @@ def _locked(path: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _staging(path: str) -> Iterator[str]:
+def _staging(path: str, url: str) -> Iterator[str]:
     for old in glob.glob(glob.escape(path) + ".*.partial"):  # of fetches that were cut off
         if _is_stale(old, _ABANDONED):
             files.remove_tree(old)
     staging = "{}.{}.partial".format(path, os.urandom(4).hex())
     os.mkdir(staging)
+    _under_way[url] = (staging, 0)
     try:
         yield staging
     finally:
+        _under_way.pop(url, None)
         files.remove_tree(staging)

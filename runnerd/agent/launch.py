@@ -86,23 +86,54 @@ def start(
     setting: messages.Setting, setting_path: str, order: messages.Start
 ) -> "subprocess.Popen[bytes]":
     spec, directory = setting.spec, setting.directory
-    inside = _MOUNT if spec.container.engine else directory
+    inside = _inside(setting)
     if not spec.container.entrypoint:
-        if not os.path.isfile(os.path.join(order.install, "bin", "Runner.Listener")):
-            raise OSError("there is no runner in {} on this node".format(order.install))
-        seen_at = _MOUNT + "/install" if spec.container.engine else order.install
-        root.build(directory + "/root", order.install, seen_at)
+        _build_root(setting, order.install)
         if not order.config_args:
             root.unpack_jit_config(directory + "/root", order.credential)
     env = _runner_environment(setting, inside)
     env.update(order.variables, **shims.install(setting, setting_path))
-    files.create(directory + "/control/start.sh", _script(spec, order, inside, env).encode())
+    child = _spawn(setting, order.install, _script(spec, order, inside, env))
+    assert child.stdin
+    with child.stdin, contextlib.suppress(BrokenPipeError):
+        if order.config_args or order.token_variable:
+            child.stdin.write(order.credential.encode() + b"\n")
+    return child
+
+
+def start_script(setting: messages.Setting, install: str, script: str) -> "subprocess.Popen[bytes]":
+    """Run bash in place of a runner: in its root, its container and its environment."""
+    if install:
+        _build_root(setting, install)
+    inside = _inside(setting)
+    lines = _exports(_runner_environment(setting, inside))
+    if install:
+        lines.append("cd " + shlex.quote(inside + "/root"))
+    child = _spawn(setting, install, "\n".join([*lines, script]))
+    assert child.stdin
+    child.stdin.close()
+    return child
+
+
+def _inside(setting: messages.Setting) -> str:
+    return _MOUNT if setting.spec.container.engine else setting.directory
+
+
+def _build_root(setting: messages.Setting, install: str) -> None:
+    if not os.path.isfile(os.path.join(install, "bin", "Runner.Listener")):
+        raise OSError("there is no runner in {} on this node".format(install))
+    seen_at = _MOUNT + "/install" if setting.spec.container.engine else install
+    root.build(setting.directory + "/root", install, seen_at)
+
+
+def _spawn(setting: messages.Setting, install: str, script: str) -> "subprocess.Popen[bytes]":
+    spec, directory = setting.spec, setting.directory
+    files.create(directory + "/control/start.sh", script.encode())
     if spec.container.entrypoint:
         _open_to_any_user(directory + "/control")
-
-    argv, process_env = _bash(setting, order.install)
-    child = subprocess.Popen(
-        [*argv, inside + "/control/start.sh"],
+    argv, process_env = _bash(setting, install)
+    return subprocess.Popen(
+        [*argv, _inside(setting) + "/control/start.sh"],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
@@ -111,11 +142,6 @@ def start(
         env=dict(process_env, **{processes.TAG: spec.allocation}),
         start_new_session=True,
     )
-    assert child.stdin
-    with child.stdin, contextlib.suppress(BrokenPipeError):
-        if order.config_args or order.token_variable:
-            child.stdin.write(order.credential.encode() + b"\n")
-    return child
 
 
 def _bash(setting: messages.Setting, install: str) -> Tuple[List[str], Dict[str, str]]:
@@ -169,10 +195,13 @@ def _runner_environment(setting: messages.Setting, inside: str) -> Dict[str, str
     return env
 
 
-def _script(spec: messages.Spec, order: messages.Start, inside: str, env: Dict[str, str]) -> str:
+def _exports(env: Dict[str, str]) -> List[str]:
     """Variables go in a script, as engines shell-evaluate or store the ones that they pass on."""
-    lines = ["set -e", "umask 022"]
-    lines += ["export " + shlex.quote("{}={}".format(*item)) for item in sorted(env.items())]
+    return ["export " + shlex.quote("{}={}".format(*item)) for item in sorted(env.items())]
+
+
+def _script(spec: messages.Spec, order: messages.Start, inside: str, env: Dict[str, str]) -> str:
+    lines = ["set -e", "umask 022", *_exports(env)]
     if spec.container.entrypoint:
         lines.append("IFS= read -r {0}; export {0}".format(order.token_variable))
         lines.append("exec {} </dev/null".format(_quoted(_entry_point(spec.container))))

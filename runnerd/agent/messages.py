@@ -22,6 +22,8 @@ STARTING, IDLE, BUSY, ENDED = "starting", "idle", "busy", "ended"
 
 # What a failed probe blames.
 GPUS_TAKEN, GPUS_UNFIT, HOST_UNFIT = "gpus taken", "gpus unfit", "host unfit"
+# How one test of a trial went.
+PASSED, DOUBTFUL, FAILED = "passed", "doubtful", "failed"
 
 
 class Gpu(NamedTuple):
@@ -80,6 +82,7 @@ class Spec(NamedTuple):
     after: str = ""
     hook_timeout: float = 300
     keep_failed_workspace: float = 0
+    trial: bool = False  # it is `runnerd check`'s, and starts no runner
 
 
 class Setting(NamedTuple):
@@ -120,6 +123,19 @@ class Leave(NamedTuple):
     reason: str
 
 
+class Trial(NamedTuple):
+    """Test what a runner would meet, report on it, and exit."""
+
+    install: str  # empty for an image that starts its own runner
+    urls: List[str]
+
+
+class Verdict(NamedTuple):
+    topic: str  # such as "gpu", "runner", "disk" or "network"
+    outcome: str
+    text: str
+
+
 class Report(NamedTuple):
     """All that an agent knows, so that the newest report is the only one needed."""
 
@@ -143,11 +159,14 @@ class Report(NamedTuple):
     job_lasted: float = 0
     blame: str = ""
     blamed_gpus: List[str] = []
+    verdicts: List[Verdict] = []
 
 
-Message = Union[Spec, Setting, Start, Stop, Leave, Report, Inventory]
-Order = Union[Start, Stop, Leave]
-_KINDS = {kind.__name__: kind for kind in (Spec, Setting, Start, Stop, Leave, Report, Inventory)}
+Message = Union[Spec, Setting, Start, Stop, Leave, Trial, Report, Inventory]
+Order = Union[Start, Stop, Leave, Trial]
+_KINDS = {
+    kind.__name__: kind for kind in (Spec, Setting, Start, Stop, Leave, Trial, Report, Inventory)
+}
 
 
 def encode(message: Message) -> str:

@@ -81,6 +81,24 @@ class Relay:
         self._install()
         return cache.download_runner(self._cache, **args)
 
+    def do_progress(self) -> Any:
+        return cache.progress()
+
+    def do_free_space(self, path: str) -> int:
+        """In bytes, after a test that it can be written to, or made."""
+        while not os.path.exists(path):
+            path = os.path.dirname(path)
+        trial = os.path.join(path, ".runnerd-" + os.urandom(4).hex())
+        try:
+            files.create(trial, bytes(1 << 20))
+        except OSError as error:
+            raise OSError("cannot write to {}: {}".format(path, error.strerror)) from None
+        finally:
+            with contextlib.suppress(OSError):
+                os.unlink(trial)
+        info = os.statvfs(path)
+        return info.f_bavail * info.f_frsize
+
     def do_inventory(self, timeout: float, idle_mib: int) -> str:
         return messages.encode(gpus.discover(timeout, idle_mib))
 

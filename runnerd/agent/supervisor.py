@@ -21,6 +21,7 @@ _POLL_WHILE_READY = 0.2
 _POLL_WHILE_OCCUPIED = 2.0
 _LATE_FILE = 75  # NFS caches a directory for up to a minute
 _DAEMON_GRACE = 60  # for a credential that was ordered just before reuse_timeout
+_NO_ORDER = "no credential came in time"
 
 
 class Supervisor:
@@ -63,6 +64,8 @@ class Supervisor:
         with contextlib.suppress(OSError):  # the daemon tries again, and reports it
             self._clean_up()
         self._send()
+        if self._spec.trial and self._report.reason == _NO_ORDER:
+            files.remove_tree(self._mailbox.path)  # the check was killed, and no daemon knows it
 
     def _prepare(self) -> None:
         self._gpus = lease.probe(self._spec)
@@ -108,7 +111,7 @@ class Supervisor:
         if self._report.state != messages.EXITED:
             self._obey()
         if self._report.state == messages.READY and time.monotonic() > self._ready_until:
-            self._exit("no credential came in time")
+            self._exit(_NO_ORDER)
 
     def _obey(self) -> None:
         orders = []
@@ -122,8 +125,10 @@ class Supervisor:
         for order in orders:
             if isinstance(order, messages.Stop):
                 self._stop(order)
-            elif isinstance(order, messages.Start):
+            elif isinstance(order, messages.Start) and not self._spec.trial:
                 self._start(order)
+            elif isinstance(order, messages.Trial) and self._spec.trial:
+                self._try(order)
             elif isinstance(order, messages.Leave) and not self._runner:
                 self._exit(order.reason)
 
@@ -135,6 +140,14 @@ class Supervisor:
         with contextlib.suppress(OSError):
             self._mailbox.record_process(self._runner.pid)
         self._follow(self._runner)
+
+    def _try(self, order: messages.Trial) -> None:
+        from . import trial  # it loads OpenSSL, which few agents need
+
+        name = self._spec.allocation + ".0"
+        setting = launch.setting(self._spec, name, self._scratch, self._gpus, self._cache)
+        self._update(verdicts=trial.run(setting, order, self._mailbox, lambda: self._signalled))
+        self._exit("it was ended from outside" if self._signalled else "its trial is over")
 
     def _stop(self, order: messages.Stop) -> None:
         name = order.runner

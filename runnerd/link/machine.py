@@ -102,6 +102,10 @@ class Machine:
     async def exists(self, path: str) -> bool:
         return bool(await self._link.call("exists", _FILE_TIMEOUT, path=path))
 
+    async def free_space(self, path: str) -> int:
+        """In bytes. Raises RelayError if the directory can be neither written to nor made."""
+        return int(await self._link.call("free_space", _FILE_TIMEOUT, path=path))
+
     async def inventory(self, timeout: float, idle_mib: int) -> messages.Inventory:
         args = {"timeout": timeout, "idle_mib": idle_mib}
         text = await self._link.call("inventory", timeout + _MARGIN, **args)
@@ -130,6 +134,11 @@ class Machine:
 
     async def download_runner(self, url: str, sha256: str, token: str) -> str:
         return await self._fetch("download", url=url, sha256=sha256, token=token)
+
+    async def fetch_progress(self) -> dict[str, tuple[int, int]]:
+        """By URL, the bytes that each fetch has stored so far, and its whole size or 0."""
+        found = await self._link.call("progress", _FILE_TIMEOUT)
+        return {url: (int(done), int(total)) for url, (done, total) in found.items()}
 
     async def _fetch(self, op: str, **args: Any) -> str:
         deadline = _FETCH_TIMEOUT + _MARGIN
