@@ -26,6 +26,14 @@ class Download(NamedTuple):
     token: str
 
 
+class Group(NamedTuple):
+    id: int
+    name: str
+    selective: bool  # it admits only the repositories, or organisations, that it lists
+    allows_public: bool
+    restricted: bool  # to certain workflows
+
+
 class Runners:
     def __init__(self, client: Client) -> None:
         self._client = client
@@ -89,6 +97,25 @@ class Runners:
         path = f"{_base(scope)}/runners/downloads"
         return await self._client.get(path, scope, _downloads, urgent=True)
 
+    async def group(self, scope: Scope) -> Group | None:
+        """The one that an organisation's or enterprise's runners join."""
+        wanted = await self._group_id(scope)
+        path = f"{_base(scope.name)}/runner-groups"
+        groups = await self._client.get_all(path, scope.name, _groups, urgent=True)
+        return next((group for group in groups if group.id == wanted), None)
+
+    async def admitted(self, scope: Scope, group: Group) -> list[str]:
+        """The repositories that a selective group lists, or an enterprise's organisations."""
+        kind, key = ("repositories", "full_name")
+        if scope.is_enterprise:
+            kind, key = ("organizations", "login")
+        return await self._client.get_all(
+            f"{_base(scope.name)}/runner-groups/{group.id}/{kind}",
+            scope.name,
+            lambda body: [item[key].lower() for item in body[kind]],
+            urgent=True,
+        )
+
     async def _group_id(self, scope: Scope) -> int:
         if scope.runner_group is None:
             return _DEFAULT_GROUP
@@ -113,6 +140,19 @@ def _base(scope: str) -> str:
 
 def _ids_by_name(key: str) -> Callable[[Any], list[tuple[str, int]]]:
     return lambda body: [(item["name"].lower(), int(item["id"])) for item in body[key]]
+
+
+def _groups(body: Any) -> list[Group]:
+    return [
+        Group(
+            int(item["id"]),
+            str(item["name"]),
+            item["visibility"] == "selected",
+            bool(item["allows_public_repositories"]),
+            bool(item.get("restricted_to_workflows")),
+        )
+        for item in body["runner_groups"]
+    ]
 
 
 def _offline(body: Any) -> list[tuple[str, int]]:

@@ -43,6 +43,7 @@ class Rest:
     def routes(self) -> list[web.RouteDef]:
         repo = _SCOPES[0]
         table: list[tuple[str, str, Handler]] = [
+            ("GET", repo, self._repository),
             ("GET", repo + "/actions/runs", self._runs),
             ("GET", repo + "/actions/runs/{id}", self._run),
             ("GET", repo + "/actions/runs/{id}/jobs", self._jobs),
@@ -53,6 +54,7 @@ class Rest:
             ("GET", repo + "/installation", self._installation),
             ("GET", "/orgs/{org}/installation", self._installation),
             ("GET", "/orgs/{org}/repos", self._repositories),
+            ("GET", "/orgs/{org}/actions/runner-groups/{id}/repositories", self._selection),
             ("POST", "/app/installations/{id}/access_tokens", self._installation_token),
         ]
         for scope in _SCOPES:
@@ -171,6 +173,13 @@ class Rest:
         for job in [job for job in run.jobs if not job.conclusion]:
             self._world.cancel(job)
         return web.json_response({}, status=202)
+
+    async def _repository(self, request: web.Request) -> web.Response:
+        return web.json_response(self._shapes.repository(self._scope(request)))
+
+    async def _selection(self, request: web.Request) -> web.Response:
+        names = self._by_id(request, self._shapes.selections)
+        return self._page(request, "repositories", [self._shapes.repository(n) for n in names])
 
     async def _repositories(self, request: web.Request) -> web.Response:
         prefix = self._scope(request) + "/"

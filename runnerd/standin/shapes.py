@@ -30,6 +30,8 @@ class Shapes:
     def __init__(self, url: str) -> None:
         self.url = url
         self.api = f"{url}/api/v3"
+        self.public: set[str] = set()  # repositories
+        self.selections: dict[int, list[str]] = {}  # the repositories that a group is kept for
 
     def _object(self, path: str, number: int, links: str = "") -> Json:
         url = f"{self.api}/{path}"
@@ -58,7 +60,7 @@ class Shapes:
             "name": name,
             "full_name": full_name,
             "owner": self.user(owner),
-            "private": True,
+            "private": full_name not in self.public,
             "default_branch": "main",
         }
 
@@ -128,7 +130,7 @@ class Shapes:
             "id": number,
             "name": name,
             "default": number == 1,
-            "visibility": "all",
+            "visibility": "selected" if number in self.selections else "all",
             "inherited": False,
             "allows_public_repositories": False,
             "runners_url": f"{self.api}/runner-groups/{number}/runners",

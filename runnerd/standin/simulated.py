@@ -25,7 +25,8 @@ from typing import Any
 
 def archive(version: str = "1") -> bytes:
     """This program, packed as GitHub packs its runner."""
-    listener = f'#!/bin/sh\nexec {shlex.quote(sys.executable)} -I -S "${{0%/*}}/simulated.py"\n'
+    python = shlex.quote(sys.executable)
+    listener = f'#!/bin/sh\nexec {python} -I -S "${{0%/*}}/simulated.py" "$@"\n'
     files = {
         "bin/Runner.Listener": listener.encode(),
         "bin/simulated.py": Path(__file__).read_bytes(),
@@ -124,6 +125,9 @@ def _say(text: str) -> None:
 
 
 if __name__ == "__main__":
+    if "--version" in sys.argv:
+        print(Path(__file__).with_name("version").read_text())
+        sys.exit()
     try:
         Listener().run()
     except urllib.error.HTTPError as error:
