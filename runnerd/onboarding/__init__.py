@@ -1,0 +1,1 @@
+"""Writing a first config, and testing one: `runnerd init` and `runnerd check`."""

@@ -1,0 +1,70 @@
+"""A cluster's partitions, as sinfo prints them. No I/O."""
+
+import math
+import re
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+SINFO = ["sinfo", "--noheader", "--exact", "--format=%P|%a|%l|%T|%c|%m|%G"]
+_LIMIT = re.compile(r"(?:(?:([0-9]+)-)?([0-9]+):)?([0-9]+):([0-9]+)")
+_OUT_OF_SERVICE = ("down", "drain", "fail", "inval", "future")
+
+
+class Node(NamedTuple):
+    """Stands for all that are alike."""
+
+    gpus: dict[str, int]  # by type, which may be empty
+    cpus: float
+    memory_mib: float
+    in_service: bool
+
+    def count(self, gpu_type: str | None) -> int:
+        return sum(n for kind, n in self.gpus.items() if not gpu_type or kind == gpu_type)
+
+
+@dataclass
+class Partition:
+    name: str
+    is_default: bool
+    state: str
+    limit: float  # in seconds
+    nodes: list[Node] = field(default_factory=list)
+
+    @property
+    def gpu_types(self) -> list[str]:
+        return sorted({kind for node in self.nodes for kind in node.gpus if kind})
+
+    def most_gpus(self, gpu_type: str | None = None) -> int:
+        return max((node.count(gpu_type) for node in self.nodes), default=0)
+
+
+def parse(stdout: str) -> dict[str, Partition]:
+    partitions: dict[str, Partition] = {}
+    for fields in (line.strip().split("|") for line in stdout.splitlines()):
+        if len(fields) == 7 and fields[0].rstrip("*"):
+            name, state, limit, node_state, cpus, memory, gres = fields
+            partition = Partition(name.rstrip("*"), name.endswith("*"), state, _seconds(limit))
+            in_service = not node_state.startswith(_OUT_OF_SERVICE)
+            node = Node(_gpus(gres), _number(cpus), _number(memory), in_service)
+            partitions.setdefault(partition.name, partition).nodes.append(node)
+    return partitions
+
+
+def _number(text: str) -> float:
+    return int(text) if re.fullmatch(r"[0-9]{1,12}", text) else math.inf
+
+
+def _seconds(limit: str) -> float:
+    if not (match := _LIMIT.fullmatch(limit)):
+        return math.inf
+    days, hours, minutes, seconds = (int(part or 0) for part in match.groups())
+    return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
+
+
+def _gpus(gres: str) -> dict[str, int]:
+    """From the like of gpu:a100:4(S:0,1),gpu:2,nvme:3500."""
+    gpus: dict[str, int] = {}
+    for item in re.sub(r"\([^)]*\)", "", gres).split(","):
+        if match := re.fullmatch(r"gpu(?::([^:]+))??(?::no_consume)?:([0-9]{1,6})", item):
+            gpus[match[1] or ""] = gpus.get(match[1] or "", 0) + int(match[2])
+    return gpus

@@ -1,0 +1,85 @@
+"""Writing init's files: all of them or none, and never over another. Every call here blocks."""
+
+import contextlib
+import os
+import secrets
+import signal
+from collections.abc import Iterator
+from pathlib import Path
+
+from runnerd.config.load import load
+from runnerd.config.locate import ConfigError, read_text
+
+
+def require_absent(path: Path) -> None:
+    if os.path.lexists(path):
+        raise ConfigError(f"{path} exists, and init overwrites nothing; edit it, or move it away")
+
+
+def secrets_dir(config: Path) -> Path:
+    """Beside the config, unless others may look in there. Its mode is not ours to change."""
+    for directory in (config.parent, config.parent / "runnerd-secrets"):
+        try:
+            if not directory.stat().st_mode & 0o077:
+                return directory
+        except OSError:
+            return directory  # it is yet to be made
+    raise ConfigError(f"other users can enter {directory}; run: chmod 700 {directory}")
+
+
+def write(
+    config: Path, text: str, secret: Path, content: str, others: dict[Path, str]
+) -> list[Path]:
+    """Returns the files that are new. Raises ConfigError, and then has written nothing."""
+    files = {secret: content + "\n", config: text, **others}
+    if os.path.lexists(secret):
+        if read_text(secret).strip() != content:
+            raise ConfigError(f"{secret} holds another credential; move it away first")
+        if secret.stat().st_mode & 0o077:
+            raise ConfigError(f"other users can read {secret}; run: chmod 600 {secret}")
+        del files[secret]
+    with _undisturbed(), contextlib.ExitStack() as undo:
+        for path, body in files.items():
+            try:
+                _create(path, body, undo)
+            except OSError as error:
+                raise ConfigError(f"cannot write {path}: {error.strerror}") from None
+            except UnicodeError:
+                raise ConfigError(f"cannot write {path}: an answer is not UTF-8") from None
+        try:
+            load(config)
+        except ConfigError as error:
+            problem = str(error).removeprefix(f"{config}:")
+            raise ConfigError(
+                f"nothing was written, as the config would not load:{problem}"
+            ) from None
+        undo.pop_all()
+    return list(files)
+
+
+def _create(path: Path, text: str, undo: contextlib.ExitStack) -> None:
+    for directory in reversed(path.parents):
+        if not directory.exists():
+            directory.mkdir(0o700)
+            undo.callback(directory.rmdir)
+    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
+    try:
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+            file.write(text.encode())
+            file.flush()
+            os.fsync(file.fileno())
+        os.link(draft, path)  # unlike a rename, it fails if the name is taken
+        undo.callback(path.unlink)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def _undisturbed() -> Iterator[None]:
+    before = signal.pthread_sigmask(
+        signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
+    )
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)

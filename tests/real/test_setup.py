@@ -1,0 +1,163 @@
+"""From `init` to a finished GPU job, and what `check` makes of a real cluster."""
+
+import asyncio
+import signal
+import tomllib
+
+import pytest
+
+from tests.harness import REPOSITORY
+from tests.onboarding import Pty, flat
+from tests.real.site import GPU
+from tests.real.test_tpu import TPU, cloud  # noqa: F401
+from tests.testbed.parts import SYSTEM_PATH
+
+PIPES = dict.fromkeys(("stdout", "stderr"), asyncio.subprocess.PIPE)
+
+
+def configure(site, **pools):
+    site.runnerd.configure(backends={"cluster": site.backend}, pools=pools or {"gpu": site.gpu})
+
+
+def log_in(runnerd, cluster, apptainer):
+    """What a login shell has, and a service lacks."""
+    runnerd.env |= {"PATH": f"{apptainer.parent}:{SYSTEM_PATH}", "SLURM_CONF": str(cluster.conf)}
+    runnerd.env["DOCKER_HOST"] = f"unix://{runnerd.directory}/none"
+
+
+def leftovers(site):
+    files = {path.name for path in site.runnerd.work_dir.glob("*")} - {"cache"}
+    return [*site.cluster.allocations(), *files]
+
+
+async def test_init_check_and_run_lead_to_a_gpu_job_with_no_file_edited(
+    runnerd, cluster, apptainer, real_runner, oras_image
+):
+    plain = dict(runnerd.env)
+    log_in(runnerd, cluster, apptainer)
+    status, out, err = await runnerd.bare_command(
+        *("init", "--scope", f"{runnerd.github.url}/{REPOSITORY}", "--gpu-type", "mi250x"),
+        *("--token-file", runnerd.directory / "token", "--image", oras_image),
+        *("--runner-dir", real_runner),
+    )
+    assert status == 0, err
+    assert out.endswith("runs-on: [self-hosted, linux, mi250x]\n")
+    runnerd.config = runnerd.directory / ".config/runnerd/config.toml"
+    runnerd.state_dir = runnerd.directory / ".local/state/runnerd"
+    runnerd.work_dir = runnerd.state_dir / "work"
+
+    runnerd.env = plain  # as under systemd
+    status, out, err = await runnerd.bare_command("check", "--launch")
+    assert status == 0, out
+    assert "started on amd" in out and "starts in the image" in out and "a job reaches" in out
+    assert f"fetching {oras_image}" in flat(err)
+    assert max(map(len, (out + err).splitlines())) <= 80
+    assert not runnerd.world.registered
+
+    await runnerd.start()
+    job = runnerd.queue('echo "gpu=[$ROCR_VISIBLE_DEVICES]"', labels=GPU)
+    await runnerd.finish(job)
+    assert "gpu=[0]" in job.log
+
+
+async def test_init_asks_on_a_terminal_and_fits_the_partition(runnerd, cluster, apptainer, sandbox):
+    log_in(runnerd, cluster, apptainer)
+    async with Pty(runnerd, "init", "--url", runnerd.github.url) as terminal:
+        await terminal.answer("organisation: ", "not a scope")
+        await terminal.answer("organisation: ", REPOSITORY)
+        await terminal.answer("(not shown): ", runnerd.github.rest.token)
+        await terminal.answer("partition [gpu]: ", "shrt")
+        await terminal.answer("did you mean short?", "short")
+        await terminal.answer("bookworm]: ", str(sandbox))
+        await terminal.answer("[self-hosted,linux,cpu]: ", "")
+        assert await terminal.end() == 0
+    assert runnerd.github.rest.token not in terminal.text
+    config = tomllib.loads((runnerd.directory / ".config/runnerd/config.toml").read_text())
+    assert config["pools"]["cpu"]["job_timeout"] == "24m"
+    status, out, _ = await runnerd.bare_command("check")
+    assert (status, "a node for 30m in partition short" in out) == (0, True), out
+
+
+async def test_check_names_what_slurm_would_refuse_or_never_start(runnerd, site, cluster):
+    def pool(label, slurm, **more):
+        return {**site.cpu, "labels": label, "slurm": slurm, **more}
+
+    cluster.set_partition("gpu", "DOWN")
+    configure(
+        site,
+        long=pool("a", {"partition": "short"}),
+        down=pool("b", {}),
+        kind=pool("c", {"partition": "preempt", "gpu_type": "h100"}, gpus=1),
+        many=pool("d", {"partition": "preempt", "gpu_type": "a100"}, gpus=5),
+        typo=pool("e", {"args": ["-p", "cpuu"]}),
+        memory=pool("f", {"partition": "cpu", "memory": "9T"}),
+        option=pool("g", {"partition": "cpu", "args": ["--colour=red"]}),
+    )
+    status, out, _ = await runnerd.command("check", "--launch")
+    assert status == 1
+    for expected in (
+        "pools.long.job_timeout: an allocation needs 6h13m, and partition short allows 30m "
+        'Fix: set job_timeout = "17m"',
+        "pools.down.slurm.partition: partition gpu is down",
+        "pools.kind.slurm.gpu_type: no node of partition preempt has h100 "
+        "Fix: choose one of: a100, mi250x",
+        "pools.many.gpus: no node of partition preempt has 5 a100 GPUs Fix: set gpus = 4",
+        "did you mean cpu?",
+        "pools.memory.slurm.memory: no node of partition cpu has 9T",
+        "pools.option.slurm.args: sbatch refuses",
+        "7 failures",
+    ):
+        assert expected in flat(out)
+    assert not leftovers(site)
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, "timeout"])
+async def test_waiting_launch_shows_the_reason_and_is_given_back(runnerd, site, ending):
+    site.gpu["slurm"]["args"] = ["--begin=now+2hours"]
+    configure(site)
+    timeout = "2s" if ending == "timeout" else "1h"
+    argv = ["check", "--config", runnerd.config, "--launch", "--timeout", timeout]
+    process = await runnerd.spawn(*argv, **PIPES)
+    await process.stderr.readuntil(b"waiting: BeginTime")
+    if ending != "timeout":
+        process.send_signal(ending)
+        process.send_signal(ending)
+    out, err = await process.communicate()
+    assert process.returncode == (1 if ending == "timeout" else 128 + ending), err
+    assert (b"gave up after 2s" in out) == (ending == "timeout")
+    assert not leftovers(site)
+
+
+async def test_launch_finds_an_image_in_which_the_runner_cannot_start(
+    runnerd, site, sandbox, tmp_path
+):
+    image = tmp_path / "image"
+    await (await asyncio.create_subprocess_exec("cp", "-al", sandbox, image)).wait()
+    for library in image.rglob("libstdc++*"):
+        library.unlink()
+    site.gpu["container"]["image"] = image
+    configure(site)
+    status, out, _ = await runnerd.command("check", "--launch")
+    assert status == 1
+    assert "pools.gpu.container.image: the runner does not start in the image" in flat(out)
+    assert "libstdc++.so.6" in out
+
+
+async def test_launch_on_a_tpu_vm_is_left_alone_by_a_daemon_and_deletes_the_vm(
+    runnerd,
+    cloud,  # noqa: F811
+):
+    pool = {"backend": "cloud", "labels": TPU, "tpu": cloud.options, "allow_unconfined": True}
+    going_on = runnerd.directory / "go"
+    pool["hooks"] = {
+        "before": f"touch {going_on}.asked; until [ -e {going_on} ]; do sleep .1; done"
+    }
+    runnerd.configure(backends={"cloud": cloud.backend}, pools={"tpu": pool})
+    check = asyncio.create_task(runnerd.command("check", "--launch"))
+    await runnerd.until(lambda: going_on.with_suffix(".asked").exists() or check.done())
+    await runnerd.start()
+    await runnerd.until(lambda: "on no record and out of reach" in str(runnerd.status()))
+    going_on.touch()
+    status, out, err = await check
+    assert (status, "runner 1 starts" in out) == (0, True), out
+    assert len(cloud.made()) == 1 and not cloud.left()
