@@ -76,7 +76,9 @@ def init(
 
     from runnerd.cli import init_screen
     from runnerd.onboarding import draft, survey, unit, writing
-    from runnerd.onboarding.interview import Flags, Interview
+    from runnerd.onboarding.answers import Flags
+    from runnerd.onboarding.interview import Interview
+    from runnerd.onboarding.questions import Questions
 
     named = config or os.environ.get("RUNNERD_CONFIG")
     path = locate.local_path(str(named), Path()) if named else locate.search_path()[0]
@@ -108,7 +110,7 @@ def init(
         flags.token = terminal.ask("Token (not shown)", None, secret=True)
     seen = survey.take(prologue)
     init_screen.show_survey(seen)
-    answers = Interview(flags, seen, terminal, yes).run(secret)
+    answers = Interview(Questions(flags, terminal, yes), seen).run(secret)
     state_dir = locate.default_state_dir() if os.environ.get("XDG_STATE_HOME") else None
     text = draft.text(answers, secret.relative_to(path.parent), state_dir)
     units = {unit.path(): unit.text(path)} if install_unit else {}

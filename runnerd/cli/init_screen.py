@@ -13,9 +13,9 @@ from pathlib import Path
 from runnerd.cli.common import fail
 from runnerd.config import locate
 from runnerd.onboarding import unit
-from runnerd.onboarding.interview import describe
+from runnerd.onboarding.partitions import Partition
 from runnerd.onboarding.survey import Survey
-from runnerd.text import printable
+from runnerd.text import printable, span
 
 _WIDTH = 80
 _NOT_TEXT = ("true", "false", "null", "yes", "no", "on", "off")  # to YAML
@@ -49,7 +49,7 @@ def show_survey(seen: Survey) -> None:
     rows = []
     if remote := seen.remote:
         rows.append(("git remote", "/".join(filter(None, remote))))
-    rows += [("partition", f"{name}: {describe(p)}") for name, p in seen.partitions.items()]
+    rows += [("partition", f"{name}: {_describe(p)}") for name, p in seen.partitions.items()]
     if not seen.partitions:
         rows.append(("Slurm", f"no answer: {seen.slurm_problem}" if seen.has_slurm else "none"))
     if seen.accounts:
@@ -81,6 +81,14 @@ def show_ending(written: list[Path], config: Path, labels: list[str], has_unit: 
         print("\n" + _fill(advice))
     print("\nThen, in a workflow's job:")
     print(f"  runs-on: [{', '.join(map(_yaml, labels))}]")
+
+
+def _describe(partition: Partition) -> str:
+    limit = f"up to {span(partition.limit)}" if partition.limit < float("inf") else "no time limit"
+    gpus = ", ".join(f"{partition.most_gpus(kind)} {kind}" for kind in partition.gpu_types)
+    gpus = gpus or str(partition.most_gpus() or "")
+    state = "" if partition.state == "up" else partition.state
+    return "; ".join(filter(None, [limit, gpus and f"GPUs per node: {gpus}", state]))
 
 
 def _yaml(label: str) -> str:

@@ -154,7 +154,7 @@ async def _containers(
             text = f"{on}{engine} fails: {one_line(result.stderr)}"
             yield failure(f"{key}.engine", text, f"see that `{engine} {argv[0]}` works there")
         elif is_cluster and all(map(is_path, images)):
-            fix = f"if the nodes lack it too, {_LOAD_IT}"
+            fix = "if the nodes lack it too, load it in the backend's prologue"
             yield warning(f"{key}.engine", f"{on}{engine} is not on PATH", fix)
         else:
             yield failure(f"{key}.engine", f"{on}{engine} is not on PATH", _LOAD_IT)

@@ -53,7 +53,10 @@ async def check(name: str, pool: Pool, machine: Machine) -> AsyncIterator[Findin
         return
     words = slurm_commands.complaint(result.stderr or result.stdout)
     words = re.sub(r'allocation failure: |^sbatch: |; Try "sbatch --help.*', "", words)
-    if slurm_commands.parse_rejection(result.code, result.stderr) is Fault.REFUSED:
+    if not known and re.search(r"configuration (file|source)", words):
+        fix = "load Slurm there, or export SLURM_CONF"
+        yield failure(f"backends.{pool.backend}.prologue", f"sbatch does not work: {words}", fix)
+    elif slurm_commands.parse_rejection(result.code, result.stderr) is Fault.REFUSED:
         key, fix = next(c for sign, c in _CAUSES.items() if re.search(sign, words, re.IGNORECASE))
         # It gives only its first objection, which may be the one above in vaguer words.
         if not any_failed(found) or key in ("slurm.account", "slurm.args"):

@@ -17,8 +17,9 @@ from runnerd.daemon.stock import Stock
 from runnerd.github.client import Client
 from runnerd.github.runners import Runners
 from runnerd.onboarding import check_github, check_machines, check_settings
+from runnerd.onboarding.bench import Bench
 from runnerd.onboarding.findings import Finding, Level, any_failed, collect
-from runnerd.onboarding.trials import Bench, Step, Trial
+from runnerd.onboarding.trials import Step, Trial
 from runnerd.store import owner
 from runnerd.store.records import StoreError
 

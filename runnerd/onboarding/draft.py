@@ -6,7 +6,7 @@ from typing import Any
 
 from runnerd.config.locate import ConfigError
 from runnerd.config.pools import Pool
-from runnerd.onboarding.interview import GITHUB, Answers
+from runnerd.onboarding.answers import GITHUB, Answers
 from runnerd.onboarding.partitions import Partition
 from runnerd.text import printable, span
 

@@ -23,7 +23,10 @@ _PLAIN_PATH = "/usr/local/bin:/usr/bin:/bin"  # what systemd and cron give
 _TIMEOUT = 15
 # Variables, and the program that needs each.
 _SETTINGS = {"SLURM_CONF": "sbatch", "SLURM_CONF_SERVER": "sbatch", "DOCKER_HOST": "docker"}
-_REMOTE = re.compile(r"(?:(\w+)://)?(?:[^/]*@)?([\w.-]+)(?:(:[0-9]+)?/|:/?)([^/]+/[^/]+?)/?")
+_REMOTES = (
+    re.compile(r"(\w+)://(?:[^/]*@)?(\w[\w.-]*)(:[0-9]+)?/([^/]+/[^/]+?)/?"),
+    re.compile(r"()(?:[^/:]*@)?(\w[\w.-]*)():/?([^/]+/[^/]+?)/?"),  # as scp has it
+)
 _OTHER_FORGES = re.compile(r"gitlab|bitbucket|codeberg|gitea|forgejo|sr\.ht|azure\.com")
 
 
@@ -102,7 +105,7 @@ def python() -> str | None:
 
 def parse_remote(address: str) -> Remote | None:
     """Any login in the address is dropped."""
-    match = _REMOTE.fullmatch(address.strip())
+    match = next(filter(None, (form.fullmatch(address) for form in _REMOTES)), None)
     if not match or _OTHER_FORGES.search(match[2]):
         return None
     scheme, host, port, path = match.groups()

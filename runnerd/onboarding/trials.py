@@ -11,23 +11,22 @@ import contextlib
 import time
 from collections.abc import AsyncIterator, Callable
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, NamedTuple
 
-from runnerd import backends
 from runnerd.agent import messages
 from runnerd.backends.protocol import Backend, BackendError, Rejected
-from runnerd.config.backends import BackendBase, HostsBackend, SlurmBackend, TpuBackend
-from runnerd.config.settings import Config
+from runnerd.config.backends import HostsBackend, SlurmBackend, TpuBackend
+from runnerd.config.containers import is_path
 from runnerd.daemon import exposure, specs
 from runnerd.daemon.names import Names
-from runnerd.daemon.stock import Stock, StockError
+from runnerd.daemon.stock import StockError
 from runnerd.github.errors import GitHubError
 from runnerd.link.channel import LinkError
 from runnerd.link.link import RelayError
 from runnerd.link.machine import Machine
 from runnerd.model import Allocation, Presence
 from runnerd.onboarding import check_machines, verdicts
+from runnerd.onboarding.bench import Bench
 from runnerd.onboarding.findings import Finding, failure, from_error, ok, warning
 from runnerd.text import one_line, span
 
@@ -43,34 +42,6 @@ class Step(NamedTuple):
     text: str
     done: int = 0  # in bytes
     total: int = 0
-
-
-class Bench:
-    """The backends, and what their agents have reported."""
-
-    def __init__(self, config: Config, installation: str, stock: Stock, keys: Path) -> None:
-        """`keys` is a private directory, for the SSH keys of VMs."""
-        self.config = config
-        self.installation = installation
-        self.stock = stock
-        self.reports: dict[str, messages.Report] = {}
-        self.news = asyncio.Event()
-        apart = config.model_copy(update={"state_dir": keys})
-        self.backends = {
-            name: backends.create(apart, name, installation, self._make) for name in config.backends
-        }
-        self.turns = {name: asyncio.Lock() for name in config.backends}
-
-    def _make(self, target: str, settings: BackendBase, host: str) -> Machine:
-        return Machine(target, settings, self.config.state_dir, self._on_report, self._announce)
-
-    def _on_report(self, allocation: str, report: messages.Report) -> None:
-        self.reports[allocation] = report
-        self._announce()
-
-    def _announce(self) -> None:
-        self.news.set()
-        self.news = asyncio.Event()
 
 
 class _Over(Exception):
@@ -182,9 +153,15 @@ class Trial:
 
     async def _open_mailbox(self) -> None:
         machine, stock = self._machine, self._bench.stock
+
+        def say(text: str) -> None:
+            thing = text.removeprefix("fetching ")
+            if not is_path(thing) and not (thing == "the runner" and machine.config.runner_dir):
+                self._say(text)
+
         await exposure.check(self._config, self._pool, machine)
         async with self._showing_bytes(machine):
-            spec = await specs.prepare(self._config, self._allocation, machine, stock, self._say)
+            spec = await specs.prepare(self._config, self._allocation, machine, stock, say)
         self._opened = True
         patience = max(spec.ready_timeout, _ORDER_WAIT)
         await machine.open_mailbox(spec._replace(trial=True, ready_timeout=patience))
@@ -198,7 +175,7 @@ class Trial:
                     fetches, text = await machine.fetch_progress(), self._step.text
                     for url, (done, total) in fetches.items():
                         is_runner = url.startswith("http") and text.endswith("the runner")
-                        if is_runner or url.endswith(text.removeprefix("fetching ")):
+                        if is_runner or (text and url.endswith(text.removeprefix("fetching "))):
                             self._show(Step(text, min(done, total or done), total))
 
         watcher = asyncio.create_task(watch())

@@ -40,6 +40,8 @@ def _of_verdict(config: Config, name: str, verdict: messages.Verdict) -> Finding
     start = (f"{backend}.runner_dir", "give the node libstdc++ and OpenSSL, or set a container")
     if pool.container:
         start = (f"{own}.container.image", _IMAGE_NEEDS)
+    if pool.container and pool.container.args and verdict.topic == "image":
+        start = (f"{own}.container", "see that its args suit the node, and that its image has bash")
     gpu = (f"{own}.gpus", "see that the node's GPU driver is loaded, and that you may use it")
     if pool.container and verdict.outcome == messages.FAILED:
         gpu = (f"{own}.container.gpu", 'set it to "nv" or "rocm", whichever the node has')

@@ -3,10 +3,12 @@
 import asyncio
 import signal
 import ssl
+import sys
 
 import pytest
 
 from runnerd.agent import messages, reach
+from runnerd.agent.mailbox import Mailbox
 from runnerd.standin.server import Fault
 from tests.harness import LOCAL_POOL, REPOSITORY, processes_of
 from tests.onboarding import Pty, flat
@@ -154,6 +156,16 @@ async def test_terminal_shows_a_download_and_sigterm_leaves_nothing(runnerd, git
             assert await terminal.end() == 128 + signal.SIGTERM
     assert [path.name for path in runnerd.work_dir.iterdir()] == ["cache"]
     assert (tmp_path / "after").exists() and not processes_of("term-check.box.")
+
+
+async def test_agent_of_a_killed_check_starts_no_runner_and_removes_its_mailbox(tmp_path):
+    mailbox, nothing = Mailbox(str(tmp_path / "a")), messages.Container("", "none", [])
+    spec = messages.Spec("a", str(tmp_path), 0.5, 9, 9, 9, {}, nothing, nothing, trial=True)
+    mailbox.create(messages.encode(spec))
+    mailbox.put_order(messages.encode(messages.Start("a.1", "/none", "", [], [], [], False)))
+    program = "import sys; from runnerd.agent.supervisor import main; main(sys.argv[1])"
+    parts.run(sys.executable, "-c", program, mailbox.path)
+    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize("trusted", [True, False])

@@ -10,6 +10,7 @@ from tests.harness import REPOSITORY
 from tests.onboarding import Pty, flat
 from tests.real.site import GPU
 from tests.real.test_tpu import TPU, cloud  # noqa: F401
+from tests.testbed import engines, parts
 from tests.testbed.parts import SYSTEM_PATH
 
 PIPES = dict.fromkeys(("stdout", "stderr"), asyncio.subprocess.PIPE)
@@ -143,6 +144,24 @@ async def test_launch_finds_an_image_in_which_the_runner_cannot_start(
     assert "libstdc++.so.6" in out
 
 
+async def test_launch_in_podman_with_an_agent_on_python_36(
+    runnerd, registry, sandbox, real_runner, tmp_path
+):
+    image = registry.push_oci(sandbox, "trial").removeprefix("docker://")
+    with engines.podman(registry) as engine:
+        backend = {"type": "hosts", "hosts": "local", "runner_dir": real_runner}
+        backend["python"] = parts.installed("python36/bin/python3.6")
+        backend["prologue"] = engine.prologue(tmp_path / "bin")
+        pools = {
+            name: {"labels": name, "container": {"engine": "podman", "image": image, "args": args}}
+            for name, args in (("open", "--network=host"), ("shut", "--network=none"))
+        }
+        runnerd.configure(pools, backends={"local": backend})
+        _, out, _ = await runnerd.command("check", "--launch")
+    assert out.count("starts in the image") == 2 and out.count("FAIL") == 1, out
+    assert "pools.shut.container.args: the node reaches GitHub, but a job cannot" in flat(out)
+
+
 async def test_launch_on_a_tpu_vm_is_left_alone_by_a_daemon_and_deletes_the_vm(
     runnerd,
     cloud,  # noqa: F811
@@ -158,6 +177,6 @@ async def test_launch_on_a_tpu_vm_is_left_alone_by_a_daemon_and_deletes_the_vm(
     await runnerd.start()
     await runnerd.until(lambda: "on no record and out of reach" in str(runnerd.status()))
     going_on.touch()
-    status, out, err = await check
+    status, out, _ = await check
     assert (status, "runner 1 starts" in out) == (0, True), out
     assert len(cloud.made()) == 1 and not cloud.left()

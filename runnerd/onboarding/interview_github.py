@@ -1,0 +1,97 @@
+"""Init's questions about GitHub: the scope, the address and the credential."""
+
+import os
+import re
+from pathlib import Path
+
+from runnerd.config.github import GitHub, Scope, scope_name
+from runnerd.config.locate import ConfigError, local_path, read_text
+from runnerd.onboarding.answers import GITHUB, Answers
+from runnerd.onboarding.questions import Questions, listed
+from runnerd.onboarding.survey import Remote
+
+
+class GitHubInterview:
+    def __init__(self, questions: Questions, remote: Remote | None) -> None:
+        self._flags = questions.flags
+        self._terminal = questions.terminal
+        self._settle = questions.settle
+        self._remote = remote
+        self._pasted = ""  # the scope as it was given, which may name its host
+
+    def run(self, stored_token: Path) -> Answers:
+        scope = self._scope()
+        url = self._url(scope)
+        return Answers(url, scope, self._flags.app_id, self._secret(url, scope, stored_token))
+
+    def _scope(self) -> Scope:
+        known = self._remote.repository if self._remote else None
+
+        def parse(text: str) -> str:
+            self._pasted = text
+            return scope_name(text)
+
+        name = self._settle("scope", "GitHub owner/repo, or organisation", known, parse)
+        if "/" in name and not name.startswith("enterprises/"):
+            if self._flags.repositories:
+                raise ConfigError("--repositories is for an organisation or an enterprise")
+            return Scope(name=name)
+        default = known.partition("/")[2] if known and known.startswith(f"{name}/") else None
+        return self._settle(
+            "repositories",
+            "Its repositories to serve, with commas, or *",
+            default,
+            lambda text: Scope(name=name, repositories=tuple(listed(text))),
+        )
+
+    def _url(self, scope: Scope) -> str:
+        def parse(text: str) -> str:
+            url = text if "://" in text else f"https://{text}"
+            return GitHub.model_validate({"url": url, "scopes": "a/b", "token": "-"}).url
+
+        pasted = re.match(r"https?://[^/]+|git@([^:]+)", self._pasted)
+        remote, default = self._remote, GITHUB
+        if pasted:
+            default = pasted[1] or pasted[0]
+        elif remote and scope.covers(remote.repository):
+            default = remote.url
+        obvious = bool(pasted) or default == GITHUB
+        return self._settle("url", "GitHub's address", default or GITHUB, parse, obvious)
+
+    def _secret(self, url: str, scope: Scope, stored: Path) -> str:
+        flags = self._flags
+        if flags.private_key_file:
+            key = read_text(local_path(str(flags.private_key_file), Path())).strip()
+            if "PRIVATE KEY-----" not in key:
+                raise ConfigError(f"--private-key-file: {flags.private_key_file} is no .pem file")
+            return key
+        if flags.token is not None:
+            return _token(flags.token, "stdin")
+        if path := flags.token_file:
+            return _token(read_text(local_path(str(path), Path())), str(path))
+        if token := os.environ.get("GITHUB_TOKEN", "").strip():
+            return _token(token, "GITHUB_TOKEN")
+        if os.path.exists(stored):  # of an earlier config
+            return _token(read_text(stored), str(stored))
+        if not self._terminal:
+            raise ConfigError(
+                "there is no terminal to ask for the token on; pass --token-file or "
+                "--token-stdin, set GITHUB_TOKEN, or pass --app-id with --private-key-file"
+            )
+        needs = '"Administration: write"' if scope.is_repository else '"Self-hosted runners: write"'
+        needs, page = f'{needs} and "Actions: read"', "personal-access-tokens/new"
+        if scope.is_enterprise:
+            needs, page = "manage_runners:enterprise and repo", "tokens/new"
+        self._terminal.tell(f"A token needs {needs}. Make one at {url}/settings/{page}")
+        while True:
+            try:
+                return _token(self._terminal.ask("Token (not shown)", None, True), "the answer")
+            except ConfigError as error:
+                self._terminal.tell(str(error))
+
+
+def _token(text: str, source: str) -> str:
+    token = text.strip().removeprefix("\ufeff")
+    if not re.fullmatch(r"[!-~]{1,4096}", token):
+        raise ConfigError(f"{source} should hold the token and nothing else")
+    return token
