@@ -55,8 +55,8 @@ async def test_init_check_and_run_lead_to_a_gpu_job_with_no_file_edited(
     assert max(map(len, (out + err).splitlines())) <= 80
     assert not runnerd.world.registered
 
-    await runnerd.start()
     job = runnerd.queue('echo "gpu=[$ROCR_VISIBLE_DEVICES]"', labels=GPU)
+    await runnerd.start()  # whose first poll finds it
     await runnerd.finish(job)
     assert "gpu=[0]" in job.log
 
