@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from runnerd import __version__
-from runnerd.cli import cleanup, demo, explain, logs, pause, reload, run, status, usage
+from runnerd.cli import check, cleanup, demo, explain, init, logs, pause, reload, run, status, usage
 from runnerd.cli.common import fail
 from runnerd.config.locate import ConfigError
 
@@ -26,6 +26,8 @@ def _add(command: Callable[..., None], examples: Sequence[str]) -> None:
     app.command(epilog=f"\b\nExamples:{lines}")(command)  # \b keeps the lines apart
 
 
+_add(init.init, init.EXAMPLES)
+_add(check.check, check.EXAMPLES)
 _add(explain.explain, explain.EXAMPLES)
 _add(run.run, run.EXAMPLES)
 _add(status.status, status.EXAMPLES)

@@ -90,6 +90,7 @@ class Shapes:
             **self._object(f"{base}/jobs/{job.id}", job.id, "check_run"),
             **dict.fromkeys(("created_at", "started_at"), timestamp(job.created_at)),
             "completed_at": timestamp(job.created_at) if job.conclusion else None,
+            "html_url": f"{self.url}/{job.run.repository}/actions/runs/{job.run.id}/job/{job.id}",
             "run_id": job.run.id,
             "run_url": f"{self.api}/{base}/runs/{job.run.id}",
             "run_attempt": job.run.attempt,

@@ -49,7 +49,7 @@ async def test_status_leads_with_what_needs_attention_and_fits_80_columns(runner
         "! 1 job stuck: no pool has all its labels; pool box lacks bax; did you mean"
     )
     assert "1 job running, 21 waiting, 1 GPU in use." in text
-    assert f"/jobs/{busy.id}\n" in text
+    assert f"/job/{busy.id}\n" in text
     assert re.search(r"API quota: \d+ of 5000", text)
     assert "ubuntu" not in text
     assert max(len(line) + line.count("漢") + line.count("字") for line in text.splitlines()) <= 80
