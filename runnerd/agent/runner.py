@@ -222,8 +222,6 @@ def _whereabouts(setting: messages.Setting) -> str:
     parts = ["node " + (known.get("SLURMD_NODENAME") or os.uname().nodename)]
     for title, variable in (("Slurm job", "SLURM_JOB_ID"), ("TPU VM", "RUNNERD_TPU_NAME")):
         parts += ["{} {}".format(title, known[variable])] if variable in known else []
-    gpus = [
-        "{} ({})".format(gpu.number, gpu.name) if gpu.name else gpu.number for gpu in setting.gpus
-    ]
-    parts.append("GPUs " + ", ".join(gpus) if gpus else "no GPUs")
+    gpus = ["GPU {} ({})".format(gpu.number, gpu.name or gpu.vendor) for gpu in setting.gpus]
+    parts.append(", ".join(gpus) or "no GPU")
     return "runnerd: {}; allocation {}".format("; ".join(parts), setting.spec.allocation)

@@ -4,7 +4,6 @@ import contextlib
 import json
 import re
 from functools import cached_property
-from importlib.util import find_spec
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
@@ -157,8 +156,6 @@ class TpuBackend(BackendBase):
 
     @model_validator(mode="after")
     def _check_credentials(self) -> Self:
-        if not (find_spec("google") and find_spec("google.auth")):
-            raise ValueError("the TPU backend needs google-auth; run: pip install 'runnerd[tpu]'")
         if bool(self.credentials_file) == self.default_credentials:
             raise ValueError("set either credentials_file or default_credentials = true")
         _ = self.key  # read it now, so that a problem is a config error

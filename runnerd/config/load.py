@@ -3,6 +3,7 @@
 import contextlib
 import copy
 from collections.abc import Collection
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, get_args
 
@@ -40,6 +41,10 @@ def load(path: Path) -> Config:
         config = build(values, str(path))
     finally:
         base_dir.reset(token)
+    for name, backend in config.backends.items():
+        if backend.type == "tpu" and not (find_spec("google") and find_spec("google.auth")):
+            install = "pip install 'runnerd[tpu]', or: pipx inject runnerd google-auth"
+            raise ConfigError(f"{path}: backends.{name}: TPUs need google-auth; run: {install}")
     if "token" in values.get("github", ()) or "secret" in values.get("webhook", ()):
         config.note_secret_source(path)
     return config

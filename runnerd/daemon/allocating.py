@@ -17,7 +17,7 @@ from runnerd.link.channel import LinkError
 from runnerd.link.link import RelayError
 from runnerd.model import Allocation, AllocationState, Fault, Presence, Release, Request, pool_key
 from runnerd.store.records import StoreError
-from runnerd.text import one_line
+from runnerd.text import one_line, span
 
 log = structlog.get_logger()
 
@@ -66,7 +66,8 @@ class Allocator:
             return records.change_allocation(name, reason=str(error))
         records.change_allocation(name, handle=handle, presence=Presence.PRESENT)
         if records.store.allocations[name].state is AllocationState.REQUESTED:
-            records.change_allocation(name, state=AllocationState.PENDING)
+            reason = f"any reason will be known within {span(backend.rest)}" * (backend.rest > 0)
+            records.change_allocation(name, state=AllocationState.PENDING, reason=reason)
         records.clear_trouble(pool_key(allocation.pool, ""), Fault.QUOTA)
         return records.clear_trouble(
             pool_key(allocation.pool, allocation.host), Fault.UNAVAILABLE, Fault.REFUSED

@@ -1,5 +1,6 @@
 """The configured backends, their machines, and keeping an eye on what is on them."""
 
+import asyncio
 import contextlib
 import functools
 from collections.abc import Callable, Collection, Iterator
@@ -46,6 +47,7 @@ class Fleet:
         self._warnings: dict[Place, list[str]] = {}
         self.runner_versions: dict[str, str] = {}  # the last seen, by backend
         self.surveys = Surveys(config.places, wake)
+        self._soon: set[Place] = set()
         self._config = config
         self._records = records
         self._working = working
@@ -97,7 +99,16 @@ class Fleet:
         return list(filter(None, [*self.unreachable.values(), *self.problems.values(), *warnings]))
 
     def observe_soon(self, place: Place) -> None:
-        self._observers[place].wake_in(_FIRST_LOOK)
+        """Unless all have started by then: a look that is saved can serve the next request."""
+
+        def look() -> None:
+            self._soon.discard(place)
+            if any(allocation.ready_at is None for allocation in self._allocations(place)):
+                self._observers[place].wake()
+
+        if place not in self._soon:
+            self._soon.add(place)
+            asyncio.get_running_loop().call_later(_FIRST_LOOK, look)
 
     def _on_report(self, allocation: str, report: messages.Report) -> None:
         tracking.apply_report(self._records, allocation, report)

@@ -91,7 +91,7 @@ async def test_logs_follow_a_job_from_its_wait_to_its_end_and_outlast_the_daemon
     assert "ended: its job succeeded" in rest
     assert "completed with result: Succeeded" in rest
     assert "Listening" not in rest
-    assert re.match(r"runnerd: node \S+; GPUs 0 \(NVIDIA H200\); allocation ", job.log)
+    assert re.match(r"runnerd: node \S+; GPU 0 \(NVIDIA H200\); allocation ", job.log)
 
     await runnerd.finish(job)
     await runnerd.stop()

@@ -239,3 +239,23 @@ def test_pasted_address_names_its_repository(pasted):
 def test_token_of_another_server_does_not_go_to_github_com():
     with pytest.raises(ValueError, match='set url = "https://ghe'):
         GitHub(scopes=["https://ghe.example/acme/solver"], token="t")
+
+
+def test_tpu_config_without_the_extra_says_what_to_install(tmp_path, monkeypatch):
+    (tmp_path / "config.toml").write_text("""
+        github = { scopes = "acme/a", token = "t" }
+        [pools.t]
+        backend = "c"
+        labels = "t"
+        tpu = { accelerator_type = "a", runtime_version = "r" }
+        [backends.c]
+        type = "tpu"
+        project = "p"
+        zones = "z"
+        service_account = "runner@p.example"
+        default_credentials = true
+    """)
+    assert load(tmp_path / "config.toml").pools["t"].has_accelerators
+    monkeypatch.setattr("runnerd.config.load.find_spec", lambda name: None)
+    with pytest.raises(ConfigError, match=r"pip install 'runnerd\[tpu\]'"):
+        load(tmp_path / "config.toml")
