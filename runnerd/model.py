@@ -88,6 +88,7 @@ class Fault(StrEnum):
     REFUSED = "refused"  # misconfigured: someone has to act
     BROKEN = "broken"  # hardware was granted, but no working runner came of it
     UNFIT = "unfit"  # a node that only another allocation can test again
+    CANCELLED = "cancelled"  # a run that we have asked GitHub to end
     PASSED_OVER = "passed over"  # a job that an idle runner was not given
 
 
@@ -134,6 +135,7 @@ class Allocation:
     idle_timeout: float
     job_timeout: float
     settings: str = ""  # a digest of the config that it was requested with
+    confinement: str = ""  # its pool's, at that time
     host: str = ""  # on backends where the planner chooses one
     gpus: int = 0
     leases: tuple[str, ...] = ()  # the ids of its GPUs on that host
@@ -172,6 +174,10 @@ class Allocation:
         return self.backend, self.host
 
     @property
+    def lifetime(self) -> float:
+        return self.start_window + self.idle_timeout + self.job_timeout
+
+    @property
     def held_since(self) -> float | None:
         """From when its hardware is paid for."""
         return self.running_at or self.ready_at
@@ -180,8 +186,7 @@ class Allocation:
         """We may have noticed its end long afterwards."""
         if self.lasted or self.held_since is None:
             return self.lasted
-        lifetime = self.start_window + self.idle_timeout + self.job_timeout
-        return min(max((self.ended_at or now) - self.held_since, 0), lifetime)
+        return min(max((self.ended_at or now) - self.held_since, 0), self.lifetime)
 
     @property
     def signalled(self) -> bool:
@@ -212,6 +217,7 @@ class Runner:
     created_at: float
     state: RunnerState = RunnerState.REGISTERING
     reason: str = ""
+    settings: str = ""  # a digest of the config that it was registered with
     registered: bool = True  # GitHub may list it
     github_id: int | None = None
     connected_at: float | None = None
@@ -231,6 +237,10 @@ class Runner:
     problem: str = ""
     retry_at: float = 0.0
     ended_at: float | None = None
+
+    @property
+    def has_job(self) -> bool:
+        return self.busy_at is not None and not self.exited and self.job_ended_at is None
 
     @property
     def waited(self) -> float | None:

@@ -21,7 +21,12 @@ _nursery = Nursery()
 def _launcher() -> List[str]:
     """A scope of the user's manager survives a logout, but only where lingering is on."""
     # Asked each time: when lingering is turned off, the manager may go with it.
-    return _scope() if os.path.exists("/var/lib/systemd/linger/" + user_name()) else []
+    if not os.path.exists("/var/lib/systemd/linger/" + user_name()):
+        return []
+    launcher = _scope()
+    if not launcher:
+        _scope.cache_clear()  # the manager may only have been slow
+    return launcher
 
 
 @functools.lru_cache(maxsize=None)

@@ -56,8 +56,9 @@ def check(spec: messages.Spec, cache_dir: str) -> None:
         commands.output([engine, "ps", "--quiet", "--latest"], 60)
     for image in filter(None, [container.image, *spec.job_containers.images.values()]):
         if engine in docker.ENGINES:  # a Slurm node has a store of its own
-            args = container.pull_args or spec.job_containers.pull_args
-            cache.pull_image(cache_dir, engine, image, args, 0, spec.ready_timeout)
+            own = container if container.engine else spec.job_containers
+            max_age = 0 if spec.host else own.pull_interval  # on a host, the daemon has just looked
+            cache.pull_image(cache_dir, engine, image, own.pull_args, max_age, spec.ready_timeout)
         elif not os.path.exists(image):
             raise OSError("the image {} is missing on this node".format(image))
     if spec.ca_file and not os.access(spec.ca_file, os.R_OK):

@@ -1,6 +1,7 @@
 """Keeping the cache in work_dir from growing for ever."""
 
 import contextlib
+import glob
 import os
 import re
 import time
@@ -13,7 +14,7 @@ _ENTRY = re.compile(
     r"(image-[0-9a-f]{64}\.sif|runner-[0-9a-f]{16}-[0-9a-f]{6}|agent-[0-9a-f]{16})$"
 )
 _PARTIAL = re.compile(r"(url|release)-[0-9a-f]{32,64}\.[0-9a-f]{8}\.partial$")
-_LONGEST_ALLOCATION = 8 * 86400  # GitHub lets a job wait for one day, and run for five
+_LONGEST_SILENCE = 8 * 86400  # of a mailbox; GitHub lets a job wait one day, and run for five
 _UNUSED = 14 * 86400
 _FETCH_TO_MAILBOX = 6 * 3600  # an allocation's images are fetched before its mailbox is opened
 
@@ -28,10 +29,11 @@ def mark_used(path: str) -> str:
 def prune(work_dir: str, limit: int) -> None:
     """What was last used before the oldest live allocation began cannot be in use."""
     cache = os.path.join(work_dir, "cache")
-    specs = [os.path.join(work_dir, name, "spec") for name in os.listdir(work_dir)]
     now = time.time()
-    began = [_changed_at(spec, now) for spec in specs]
-    in_use_since = min(at for at in began if at > now - _LONGEST_ALLOCATION) - _FETCH_TO_MAILBOX
+    paths = [os.path.join(work_dir, name) for name in os.listdir(work_dir)]
+    live = [path for path in paths if _last_word(path) > now - _LONGEST_SILENCE]
+    began = [_changed_at(os.path.join(path, "spec"), now) for path in live]
+    in_use_since = min([now, *began]) - _FETCH_TO_MAILBOX
 
     entries: List[Tuple[float, int, str]] = []
     for name in os.listdir(cache):
@@ -46,6 +48,11 @@ def prune(work_dir: str, limit: int) -> None:
             files.remove_tree(path)
             files.remove_tree(path + ".used")
             total -= size
+
+
+def _last_word(mailbox: str) -> float:
+    reports = glob.glob(os.path.join(glob.escape(mailbox), "report-*"))
+    return max(_changed_at(path, 0) for path in [os.path.join(mailbox, "spec"), *reports])
 
 
 def _changed_at(path: str, default: float) -> float:

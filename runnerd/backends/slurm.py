@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import math
+import time
 from collections.abc import Iterable, Mapping, Sequence
 
 from runnerd.agent import messages
@@ -19,6 +21,7 @@ _COMMANDS_AT_ONCE = 4
 # A controller that was stalled may still act on a submission that timed out.
 _SETTLE = 30.0
 _EXIT_GRACE = 1.0
+_FRESH = 2.5
 _ASKS = 6  # with back-off, two minutes
 
 
@@ -32,6 +35,8 @@ class Slurm:
         self.machines: Mapping[str, Machine] = {"": machine}
         self._machine = machine
         self._turns = asyncio.Semaphore(_COMMANDS_AT_ONCE)
+        self._asking = asyncio.Lock()
+        self._recent: dict[str, tuple[float, list[commands.Row]]] = {}  # by cluster
         self._absences = Absences(_SETTLE)
 
     async def run(self) -> None:
@@ -118,7 +123,7 @@ class Slurm:
         """Only Slurm knows why it was interrupted, and says so once it has stopped completing."""
         if allocation.attempts > _ASKS:
             return None
-        for row in await self._list([allocation]):
+        for row in await self._recent_rows(allocation):
             seen = row.sighting
             if row.name == allocation.name and seen.presence is Presence.GONE:
                 return Ending(
@@ -127,3 +132,13 @@ class Slurm:
             if row.name == allocation.name and (not seen.running or not allocation.attempts):
                 raise BackendError("Slurm is still ending it")
         return None
+
+    async def _recent_rows(self, allocation: Allocation) -> list[commands.Row]:
+        """Allocations that were preempted together share one listing."""
+        cluster = commands.cluster_of(allocation.handle)
+        async with self._asking:
+            listed_at, rows = self._recent.get(cluster, (-math.inf, []))
+            if time.monotonic() > listed_at + _FRESH:
+                rows = await self._list([allocation])
+                self._recent[cluster] = time.monotonic(), rows
+            return rows

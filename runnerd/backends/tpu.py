@@ -228,17 +228,18 @@ class Tpu:
             return ""
         vm = found.get(NODES)
         if vm is None:
-            request = found[QUEUED]
-            is_settled = resources.of_request(zone, request) and request.state != "DELETING"
-            return Stray(request.handle) if is_settled else ""  # else its node may be unlisted
+            return await self._examine_request(zone, found[QUEUED])
         if vm.state in ("CREATING", "DELETING") or name in self._links.machines:
             return ""
         if resources.of_node(zone, vm).presence is Presence.GONE:
             return Stray(vm.handle)
         try:
             async with asyncio.timeout(_VISIT_TIMEOUT):
-                traces = await (await self._connect(name, zone, vm)).survey(name)
-            return Stray(vm.handle, *traces.get(name, (None, None)))
+                machine = await self._connect(name, zone, vm)
+                if traces := (await machine.survey(name)).get(name):
+                    return Stray(vm.handle, *traces)
+                if not await machine.living_agents([name]):  # else its mailbox is unreadable
+                    return Stray(vm.handle)
         except (BackendError, LinkError, RelayError, OSError, ValueError):
             pass
         finally:
@@ -250,6 +251,15 @@ class Tpu:
             f"VM {vm.id} in {zone} is on no record and out of reach; "
             f"it will be deleted at an age of {span(max_age)}"
         )
+
+    async def _examine_request(self, zone: str, request: Resource) -> Stray | str:
+        if request.state == "DELETING" or not resources.of_request(zone, request):
+            return ""  # it may have a node that is not listed
+        with contextlib.suppress(OSError, ValueError):
+            is_a_trial = not request.admits(await self._links.public_key())  # runnerd check's
+            if is_a_trial and request.age(time.time()) < (request.max_age or 0):
+                return ""
+        return Stray(request.handle)
 
     async def release(self, allocation: Allocation) -> Ending:
         if allocation.handle:

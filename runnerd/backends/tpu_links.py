@@ -10,11 +10,14 @@ import os
 from pathlib import Path
 
 import asyncssh
+import structlog
 
 from runnerd.agent import files
 from runnerd.backends.protocol import MakeMachine
 from runnerd.config.backends import TpuBackend
 from runnerd.link.machine import Machine
+
+log = structlog.get_logger()
 
 _FILE_TIMEOUT = 30
 
@@ -51,8 +54,15 @@ class VmLinks:
         target = f"[{address}]" if ":" in address else address
         machine = self.machines[name] = self._make_machine(target, settings, zone)
         machine.adopt(name)
-        self._tasks[name] = asyncio.create_task(machine.run(), name=f"link {name}")
+        self._tasks[name] = asyncio.create_task(self._keep(name, machine), name=f"link {name}")
         return machine
+
+    async def _keep(self, name: str, machine: Machine) -> None:
+        try:
+            await machine.run()
+        except Exception:  # the next observation opens another
+            log.exception("a link failed", name=name)
+            self.machines.pop(name, None)
 
     def _write_config(self, name: str, address: str, host_keys: list[str]) -> Path:
         self._public_key()

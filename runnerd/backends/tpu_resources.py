@@ -62,6 +62,9 @@ class Resource(NamedTuple):
         labels = self._node.get("labels", {})
         return "keepalive" in self.id or "keepalive" in (*labels, *labels.values())
 
+    def admits(self, public_key: str) -> bool:
+        return public_key in self._node.get("metadata", {}).get("ssh-keys", "")
+
     def allocation(self, installation: str) -> str:
         """A copy of one of our VMs has its metadata, and must not be taken for it."""
         name = str(self._node.get("metadata", {}).get(_ALLOCATION, ""))

@@ -172,4 +172,4 @@ class TpuBackend(BackendBase):
         raise ValueError(f"credentials_file: {self.credentials_file} is not a JSON key of Google's")
 
 
-Backend = Annotated[SlurmBackend | HostsBackend | TpuBackend, Field(discriminator="type")]
+BackendConfig = Annotated[SlurmBackend | HostsBackend | TpuBackend, Field(discriminator="type")]

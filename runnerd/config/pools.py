@@ -1,9 +1,11 @@
 """The [pools.NAME] sections."""
 
+import contextlib
 import re
 from collections.abc import Iterator
 from functools import cached_property
 from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
@@ -178,7 +180,11 @@ class Pool(Section):
     @field_validator("proxy")
     @classmethod
     def _add_scheme(cls, text: str) -> str:
-        return text if "://" in text else f"http://{text}"  # the runner ignores one without
+        text = text if "://" in text else f"http://{text}"  # the runner ignores one without
+        with contextlib.suppress(ValueError):  # its words would show part of a password
+            if (url := urlsplit(text)).hostname and url.port != 0:
+                return text
+        raise ValueError("should be [user:password@]host:port, with the password percent-encoded")
 
     @field_validator("env")
     @classmethod
@@ -258,6 +264,14 @@ class Pool(Section):
     def reuse_time(self) -> float:
         """A stranger's job could leave something behind for the next one."""
         return 0 if self.allow_forks or self.allow_events else self.reuse_timeout
+
+    @cached_property
+    def confinement(self) -> str:
+        """Whose jobs it takes, and in what. The two must come from the same config."""
+        inside = (
+            "entrypoint" if self.starts_own_runner else "container" if self.container else "bare"
+        )
+        return " ".join([inside, *["forks"] * self.allow_forks, *sorted(self.allow_events)])
 
     @cached_property
     def most_idle(self) -> int:

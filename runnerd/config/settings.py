@@ -20,12 +20,18 @@ from pydantic_settings import (
 )
 
 from runnerd.config import exposure
-from runnerd.config.backends import LOCAL, Backend, HostsBackend, SlurmBackend, TpuBackend
+from runnerd.config.backends import LOCAL, BackendConfig, HostsBackend, SlurmBackend, TpuBackend
 from runnerd.config.fields import LocalPath, suggest
 from runnerd.config.github import GitHub, Listener, Scope, Webhook
 from runnerd.config.locate import default_state_dir
 from runnerd.config.pools import Pool
 from runnerd.model import Place
+
+# These say only how many allocations there are and when, so a change outdates none.
+_HOW_MANY = {
+    *("max_runners", "max_gpus", "min_idle", "schedule", "spill_after", "budget", "reuse_timeout"),
+    *("wait_timeout", "cancel_after_wait", "rerun_preempted", "poll_interval"),
+}
 
 
 class _Environment(EnvSettingsSource):
@@ -57,7 +63,7 @@ class Config(BaseSettings):
     github: GitHub
     webhook: Webhook | None = None
     metrics: Listener | None = None
-    backends: dict[str, Backend] = Field(default_factory=dict)
+    backends: dict[str, BackendConfig] = Field(default_factory=dict)
     pools: dict[str, Pool] = Field(min_length=1)
     _secret_source: Path | None = None
 
@@ -109,9 +115,12 @@ class Config(BaseSettings):
 
     @cached_property
     def digests(self) -> dict[str, str]:
-        """By pool. One changes with any setting of the pool or its backend."""
+        """By pool. One changes with any setting that bears on how its jobs run."""
         texts = {
-            name: pool.model_dump_json() + self.backends[pool.backend].model_dump_json()
+            name: "".join(
+                section.model_dump_json(exclude=_HOW_MANY)
+                for section in (pool, self.backends[pool.backend])
+            )
             for name, pool in self.pools.items()
         }
         return {name: hashlib.sha256(t.encode()).hexdigest()[:16] for name, t in texts.items()}

@@ -5,15 +5,21 @@ a task, and holds up no pass.
 """
 
 import asyncio
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Mapping
 from typing import Any, assert_never
 
 import structlog
 
+from runnerd.backends.protocol import Backend
+from runnerd.config.settings import Config
 from runnerd.daemon.allocating import Allocator
+from runnerd.daemon.cancelling import cancel
 from runnerd.daemon.records import Records
 from runnerd.daemon.registering import Registrar
-from runnerd.daemon.reruns import Reruns
+from runnerd.daemon.stock import Stock
+from runnerd.github.client import Client
+from runnerd.github.runners import Runners
+from runnerd.github.runs import Runs
 from runnerd.model import (
     Action,
     CancelRun,
@@ -37,17 +43,18 @@ log = structlog.get_logger()
 class Actions:
     def __init__(
         self,
+        config: Config,
         records: Records,
-        allocator: Allocator,
-        registrar: Registrar,
-        reruns: Reruns,
+        backends: Mapping[str, Backend],
+        stock: Stock,
+        client: Client,
         on_done: Callable[[Action], None],
     ) -> None:
-        self.working: dict[str, asyncio.Task[None]] = {}  # by allocation or runner
+        self.working: dict[str, asyncio.Task[None]] = {}  # by allocation, runner or run
+        self.allocator = Allocator(config, records, backends, stock)
+        self._registrar = Registrar(config, records, backends, stock, Runners(client))
+        self._runs = Runs(client)
         self._records = records
-        self._allocator = allocator
-        self._registrar = registrar
-        self._reruns = reruns
         self._on_done = on_done
 
     def start(self, action: Action) -> None:
@@ -60,15 +67,15 @@ class Actions:
         records, store = self._records, self._records.store
         match action:
             case Request():
-                allocation = self._allocator.add(action)
-                self._spawn(action, allocation.name, self._allocator.request(allocation))
+                allocation = self.allocator.add(action)
+                self._spawn(action, allocation.name, self.allocator.request(allocation))
             case Equip(name):
-                self._spawn(action, name, self._allocator.equip(store.allocations[name]))
+                self._spawn(action, name, self.allocator.equip(store.allocations[name]))
             case CancelRun(_, run_id):
-                self._spawn(action, run_key(run_id), self._reruns.cancel(action))
+                self._spawn(action, run_key(run_id), cancel(records, self._runs, action))
             case Release(name):
-                if self._allocator.begin_release(action):
-                    self._spawn(action, name, self._allocator.release(name))
+                if self.allocator.begin_release(action):
+                    self._spawn(action, name, self.allocator.release(name))
             case Register(name, scope):
                 runner = records.add_runner(store.allocations[name], scope)
                 self._spawn(action, runner.name, self._registrar.register(runner))

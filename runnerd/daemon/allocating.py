@@ -135,6 +135,9 @@ class Allocator:
                 self._records.change_allocation(name, lost=True)
                 self._records.note_losses(allocation, reason)
             if not backend.makes_machines:
+                is_tidying = not all(runner.exited for runner in self._records.runners_on(name))
+                if is_tidying and allocation.attempts < _REMOVAL_ATTEMPTS:
+                    raise BackendError("its agent still needs its mailbox to clean up")
                 machine = backend.machine(allocation)
                 output = self._keep(name, await machine.agent_log(name))
                 leftover = await machine.remove_files(name)

@@ -8,19 +8,15 @@ from collections.abc import Callable
 from runnerd.config.settings import Config
 from runnerd.daemon import sweeps
 from runnerd.daemon.actions import Actions
-from runnerd.daemon.allocating import Allocator
 from runnerd.daemon.fleet import Fleet
 from runnerd.daemon.journal import Journal
 from runnerd.daemon.records import Records
-from runnerd.daemon.registering import Registrar
-from runnerd.daemon.reruns import Reruns
 from runnerd.daemon.stock import Stock
 from runnerd.github.client import Client
 from runnerd.github.errors import GitHubError
 from runnerd.github.runners import Runners
-from runnerd.github.runs import Runs
 from runnerd.link.machine import Machine
-from runnerd.model import Action, Deregister, Presence, Release, RunnerState
+from runnerd.model import Action, Deregister, Presence, Release
 from runnerd.planner import Snapshot, plan
 from runnerd.store.records import Store
 
@@ -45,13 +41,9 @@ class Cleanup:
         self._fleet = Fleet(
             config, records, Machine, lambda: self._actions.working, wake, lambda *_: None
         )
-        backends, stock = self._fleet.backends, Stock(config, self._github)
+        stock = Stock(config, self._github)
         self._actions: Actions = Actions(
-            records,
-            Allocator(config, records, backends, stock),
-            Registrar(config, records, backends, stock, self._github),
-            Reruns(config, records, Runs(client)),
-            lambda action: wake(),
+            config, records, self._fleet.backends, stock, client, lambda action: wake()
         )
 
     async def run(self, dry: bool, say: Callable[[str], None]) -> None:
@@ -129,7 +121,7 @@ class Cleanup:
 
     def _is_unfinished(self) -> bool:
         runners, allocations = self._store.runners.values(), self._store.allocations.values()
-        busy = {r.allocation for r in runners if r.state is RunnerState.BUSY and not r.exited}
+        busy = {r.allocation for r in runners if r.has_job}
         return any(
             a.name not in busy and a.attempts < _ATTEMPTS and a.presence is not Presence.UNKNOWN
             for a in allocations
@@ -147,11 +139,7 @@ class Cleanup:
                 self.problems.append(f"{allocation.name} is left: {why}")
 
     def _tell_of_jobs(self, say: Callable[[str], None]) -> set[str]:
-        runners = [
-            r
-            for r in self._store.runners.values()
-            if r.busy_at and not (r.exited or r.job_ended_at)
-        ]
+        runners = [runner for runner in self._store.runners.values() if runner.has_job]
         for runner in runners:
             say(f"leaving {runner.allocation}: it has a job")
         return {runner.allocation for runner in runners}

@@ -15,11 +15,9 @@ from runnerd.config.locate import ConfigError
 from runnerd.config.settings import Config
 from runnerd.daemon import status, sweeps, tracking
 from runnerd.daemon.actions import Actions
-from runnerd.daemon.allocating import Allocator
 from runnerd.daemon.chores import Chore
 from runnerd.daemon.fleet import Fleet, MachineKind
 from runnerd.daemon.records import Records
-from runnerd.daemon.registering import Registrar
 from runnerd.daemon.reruns import Reruns
 from runnerd.daemon.stock import Stock
 from runnerd.github.client import Client
@@ -86,16 +84,9 @@ class Core:
             wake,
             self.finder.identify_job,
         )
-        backends = self._fleet.backends
         self._reruns = Reruns(config, records, Runs(client))
-        allocator = Allocator(config, records, backends, self._stock)
-        self.agent_log = allocator.agent_log
         self.actions: Actions = Actions(
-            records,
-            allocator,
-            Registrar(config, records, backends, self._stock, self._github),
-            self._reruns,
-            self._on_action_done,
+            config, records, self._fleet.backends, self._stock, client, self._on_action_done
         )
 
     async def check_access(self) -> None:

@@ -49,7 +49,7 @@ async def _keep_beating(home: Home) -> None:
     while True:
         await asyncio.sleep(owner.HEARTBEAT)
         was_certain = home.ownership.is_certain()
-        with contextlib.suppress(OSError):  # we stop acting by ourselves if that lasts
+        with contextlib.suppress(OSError, ValueError):  # we stop acting by ourselves if that lasts
             if not await asyncio.to_thread(home.ownership.beat):
                 log.error("another daemon has taken over state_dir, or it was removed; stopping")
                 os._exit(1)  # even closing the database would write to it

@@ -76,6 +76,7 @@ class Records:
             idle_timeout=pool.idle_timeout,
             job_timeout=pool.job_timeout,
             settings=self._config.digests[pool_name],
+            confinement=pool.confinement,
             host=request.host,
             gpus=len(request.leases) if pool.gpus == "all" else pool.gpus,
             leases=request.leases,
@@ -91,7 +92,10 @@ class Records:
         number = allocation.runners + 1
         self.change_allocation(allocation.name, state=AllocationState.OCCUPIED, runners=number)
         name = f"{allocation.name}.{number}"
-        runner = Runner(name, allocation.name, allocation.pool, scope, self.now())
+        settings = self._config.digests[allocation.pool]
+        runner = Runner(
+            name, allocation.name, allocation.pool, scope, self.now(), settings=settings
+        )
         self._put(runner, None)
         return runner
 

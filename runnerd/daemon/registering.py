@@ -1,4 +1,4 @@
-"""Carrying out Register, Deregister, Stop and Close."""
+"""Carrying out Register, Deregister and Stop."""
 
 import contextlib
 from collections.abc import Mapping

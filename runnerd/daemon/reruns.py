@@ -1,4 +1,4 @@
-"""Re-running jobs that died with their hardware, and cancelling runs that waited too long."""
+"""Re-running jobs that died with their hardware."""
 
 import time
 from collections import defaultdict
@@ -11,7 +11,7 @@ from runnerd.config.settings import Config
 from runnerd.daemon.records import Records
 from runnerd.github.errors import GitHubError, Refused
 from runnerd.github.runs import Runs
-from runnerd.model import CancelRun, Fault, Loss, LossState, run_key
+from runnerd.model import Loss, LossState
 from runnerd.planner.reruns import judge
 from runnerd.store.records import StoreError
 
@@ -28,16 +28,6 @@ class Reruns:
         self._records = records
         self._store = records.store
         self._runs = runs
-
-    async def cancel(self, action: CancelRun) -> None:
-        began, reason, fault = time.time(), "runnerd has cancelled it", Fault.REFUSED
-        try:
-            await self._runs.cancel(action.repository, action.run_id)
-        except GitHubError as error:
-            reason = f"it cannot be cancelled: {error}"
-            fault = Fault.REFUSED if isinstance(error, Refused) else Fault.UNAVAILABLE
-        log.warning(f"a job is past wait_timeout, and {reason}", run=action.run_id)
-        self._records.note_trouble(run_key(action.run_id), fault, reason, began, quietly=True)
 
     async def settle(self) -> None:
         by_run: dict[tuple[str, int], list[Loss]] = defaultdict(list)

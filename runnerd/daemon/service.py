@@ -20,6 +20,7 @@ from runnerd.daemon.core import Core
 from runnerd.daemon.home import Home
 from runnerd.daemon.journal import Journal
 from runnerd.github.client import Client
+from runnerd.link import bootstrap
 from runnerd.planner.routing import overlaps
 from runnerd.store.records import StoreError
 
@@ -45,10 +46,9 @@ class Service:
     async def prepare(self) -> None:
         """Raises ConfigError if the credential is of no use. Changes nothing."""
         try:
-            async with asyncio.timeout(_FILE_TIMEOUT):
-                await asyncio.to_thread(self._warn)
+            await self._read_files()
             await self.core.check_access()
-        except ConfigError:
+        except (ConfigError, StoreError):
             self._client.close()
             raise
         self._is_prepared = True
@@ -102,12 +102,23 @@ class Service:
 
     async def live_log(self, allocation: str) -> str:
         """What is not in its file yet."""
-        printed = await self.core.agent_log(allocation)
+        printed = await self.core.actions.allocator.agent_log(allocation)
         await self._journal.flush()
         return printed
 
+    async def _read_files(self) -> None:
+        def read() -> None:
+            _ = self.config.secret_stamps
+            bootstrap.sources()  # before an upgrade can change them under us
+            self._warn()
+
+        try:
+            async with asyncio.timeout(_FILE_TIMEOUT):
+                await asyncio.to_thread(read)
+        except TimeoutError:
+            raise StoreError("the filesystem of the config does not answer") from None
+
     def _warn(self) -> None:
-        _ = self.config.secret_stamps  # read now, in a thread
         for path in self.config.secrets_open_to_others():
             log.warning(f"other users can read a secret; run: chmod 600 {path}")
         for plain, accelerated in overlaps(self.config):

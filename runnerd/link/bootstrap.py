@@ -55,13 +55,12 @@ def relay_input(prologue: str, python: str, work_dir: str) -> bytes:
     """A script, which the braces make bash read whole, and then the first line of its input."""
     start = f"exec {python_command(python)} -c {shlex.quote(_FIRST_STAGE)}"
     script = f"{{{_PROFILE}{_CLEAN}{_run_prologue(prologue)}{start}\n}}\n"
-    sources = _sources()
-    digest = hashlib.sha256(json.dumps(sources, sort_keys=True).encode()).hexdigest()[:16]
-    arguments = json.dumps({"work_dir": work_dir, "digest": digest, "sources": sources})
+    digest = hashlib.sha256(json.dumps(sources(), sort_keys=True).encode()).hexdigest()[:16]
+    arguments = json.dumps({"work_dir": work_dir, "digest": digest, "sources": sources()})
     return f"{script}{arguments}\n".encode()
 
 
 @functools.cache
-def _sources() -> dict[str, str]:
+def sources() -> dict[str, str]:
     files = resources.files("runnerd.agent").iterdir()
     return {file.name: file.read_text("utf-8") for file in files if file.name.endswith(".py")}

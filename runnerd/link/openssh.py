@@ -32,6 +32,7 @@ _OPTIONS = (
     "ServerAliveInterval=15",
     "ServerAliveCountMax=4",
 )
+_SECRET = re.compile(r"GITHUB_TOKEN|GH_TOKEN|RUNNERD_")
 _HOST_KEY = re.compile(r"Host key verification failed|HOST IDENTIFICATION HAS CHANGED")
 _LOGIN = re.compile(r"Permission denied \(|Too many authentication failures")
 
@@ -49,7 +50,8 @@ class OpenSsh:
         resting = time.monotonic() < self._refused_at + WAIT_AFTER_REFUSAL
         options = [f"-o{option}" for option in (*_OPTIONS, *["ProxyCommand=false"] * resting)]
         # A jump host's ssh gets none of our options. With no terminal, only this could prompt.
-        env = {**os.environ, "SSH_ASKPASS_REQUIRE": "never"}
+        env = {name: text for name, text in os.environ.items() if not _SECRET.match(name)}
+        env["SSH_ASKPASS_REQUIRE"] = "never"
         argv = ["ssh", *options, *self._arguments, " ".join(SHELL)]
         try:
             async with local.spawn(argv, env) as channel:

@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterator, Iterable
 
 from runnerd.agent.messages import Gpu
-from runnerd.config.backends import LOCAL, Backend, HostsBackend, SlurmBackend, TpuBackend
+from runnerd.config.backends import LOCAL, BackendConfig, HostsBackend, SlurmBackend, TpuBackend
 from runnerd.config.containers import Container, JobContainers, is_path
 from runnerd.config.pools import Pool
 from runnerd.config.settings import Config
@@ -27,7 +27,7 @@ def title(target: str) -> str:
     return "this machine" if target == LOCAL else target
 
 
-def _on(settings: Backend, host: str) -> str:
+def _on(settings: BackendConfig, host: str) -> str:
     """What goes before a finding, where there are several machines."""
     return f"{title(host)}: " if len(settings.targets) > 1 else ""
 

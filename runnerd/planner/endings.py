@@ -60,6 +60,8 @@ def why_it_is_used_up(draft: Draft, allocation: Allocation) -> str:
         return "its pool left the config"
     if closed := draft.closure(allocation):
         return closed
+    if allocation.confinement not in ("", draft.snapshot.config.pools[allocation.pool].confinement):
+        return "its pool's container or trust has changed"
     if allocation.ready_at is None:
         return ""
     if draft.has_come(allocation.ready_at + allocation.start_window):
@@ -98,6 +100,8 @@ def _end_runner(draft: Draft, runner: Runner) -> None:
             draft.end(runner, Deregister(runner.name, "no job came within idle_timeout"))
         elif runner.pool not in draft.snapshot.config.pools:
             draft.end(runner, Deregister(runner.name, "its pool left the config"))
+        elif runner.settings not in ("", draft.snapshot.config.digests[runner.pool]):
+            draft.end(runner, Deregister(runner.name, "its pool's config has changed"))
         elif closed := draft.closure(allocation):
             draft.end(runner, Deregister(runner.name, closed))
     is_removed = runner.job_ended_at is not None and not runner.registered
@@ -117,11 +121,8 @@ def _end_allocation(draft: Draft, allocation: Allocation) -> None:
     if not draft.snapshot.config.has(allocation.place):
         # It is out of reach, but its agent keeps its own deadlines.
         draft.ending.add(allocation.name)
-        lifetime = allocation.start_window + allocation.idle_timeout + allocation.job_timeout
-        is_unused = allocation.own_machine and not allocation.runners
-        if is_unused or draft.has_come(
-            (allocation.ready_at or allocation.created_at) + lifetime + _OVERDUE
-        ):
+        over_at = (allocation.ready_at or allocation.created_at) + allocation.lifetime + _OVERDUE
+        if (allocation.own_machine and not allocation.runners) or draft.has_come(over_at):
             draft.act(allocation, Release(allocation.name, "its machine left the config"))
     elif release := _release(draft, allocation):
         draft.end(allocation, release)

@@ -11,6 +11,7 @@ from runnerd.model import Job, Origin
 
 GENERIC_LABELS = frozenset({"self-hosted", "linux", "x64", "arm64"})
 _HOSTED = re.compile(r"(ubuntu|windows|macos)-(latest|slim|[0-9])")
+_STANDARD = re.compile(r"(ubuntu|windows|macos)-(latest|slim|[0-9.]+)(-arm|-intel|-x?large)?")
 
 
 class Route(NamedTuple):
@@ -86,6 +87,8 @@ class Router:
 
 @functools.lru_cache(maxsize=1024)
 def _spelling(label: str, known: frozenset[str]) -> str:
+    if _STANDARD.fullmatch(label):
+        return ""
     likeness = 0.9 if _HOSTED.match(label) else 0.6
     close = difflib.get_close_matches(label, sorted(known), n=1, cutoff=likeness)
     return close[0] if close else ""

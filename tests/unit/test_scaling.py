@@ -275,3 +275,31 @@ def test_impossible_setting_is_named(settings, message):
     with pytest.raises(ConfigError) as refusal:
         config({"max_gpus": 8}, gpu=GPU | {"scopes": [A]} | settings)
     assert message in str(refusal.value)
+
+
+class TestChangeOfConfig:
+    before = config(gpu=GPU)
+
+    def test_pending_allocation_keeps_its_place_unless_trust_or_confinement_changed(self):
+        old = {"settings": self.before.digests["gpu"], "confinement": "bare"}
+        things = job(), allocation(**old)
+        assert decide(*things, pools=config(gpu=GPU | {"env": {"A": "1"}})).actions == []
+        actions = decide(*things, pools=config(gpu=GPU | {"allow_forks": True})).actions
+        assert [type(action) for action in actions] == [Release, Request]
+
+    def test_idle_runner_is_replaced_for_new_labels_but_not_for_a_new_limit(self):
+        things = occupied(settings=self.before.digests["gpu"])
+        assert decide(*things, pools=config(gpu=GPU | {"max_runners": 9})).actions == []
+        (action,) = decide(*things, pools=config(gpu=GPU | {"labels": ["new"]})).actions
+        assert isinstance(action, Deregister)
+
+
+def test_job_for_githubs_own_runners_is_no_misspelling():
+    pools = config(gpu=GPU | {"labels": ["ubuntu-22.04"]})
+    assert decide(job(labels="ubuntu-24.04"), pools=pools).foreign == {1}
+
+
+def test_proxy_that_is_no_address_is_refused_without_its_password():
+    with pytest.raises(ConfigError, match="percent-encoded") as refusal:
+        config(gpu=GPU | {"proxy": "me:s3cr/et@proxy:1"})
+    assert "s3cr" not in str(refusal.value)

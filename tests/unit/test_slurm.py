@@ -1,5 +1,6 @@
 """Slurm's words, and the backend's judgement of what real Slurm seldom does on demand."""
 
+import asyncio
 from dataclasses import replace
 
 import pytest
@@ -124,3 +125,12 @@ async def test_allocation_is_sought_and_cancelled_on_its_own_cluster():
     handle = (await login.backend.observe("", [UNCLEAR], False)).sightings["n"].handle
     await login.backend.release(replace(UNCLEAR, handle=handle))
     assert (handle, [argv[-1] for argv in login.commands]) == ("7;lumi", ["--clusters=lumi"] * 2)
+
+
+async def test_allocations_that_were_preempted_together_share_one_squeue(monkeypatch):
+    monkeypatch.setattr(slurm, "_EXIT_GRACE", 0)
+    login = Login(Result(0, "".join(f"{n}|n{n}|PREEMPTED|N/A|gpu|None\n" for n in range(3)), ""))
+    signalled = {"finished": True, "interrupted": True, "node": "gpu1", "ready_at": 1}
+    allocations = [replace(UNCLEAR, name=f"n{n}", handle=str(n), **signalled) for n in range(3)]
+    endings = await asyncio.gather(*map(login.backend.release, allocations))
+    assert [ending.lost for ending in endings] == [True] * 3

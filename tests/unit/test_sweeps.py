@@ -50,6 +50,10 @@ def test_cache_loses_what_is_old_or_over_its_limit_but_nothing_that_may_be_in_us
         return {name for name, path in images.items() if path.exists()}
 
     assert left(100) == {"older", "old", "in-use", "new"}
+    aged(tmp_path / "ci.reused.0123abcd/spec", 10)
+    aged(report := tmp_path / "ci.reused.0123abcd/report-00000099", 1)
+    assert left(1) == {"older", "old", "in-use", "new"}
+    report.unlink()
     assert left(30) == {"old", "in-use", "new"}
     assert left(1) == {"in-use", "new"}
 
