@@ -115,6 +115,7 @@ def init(
     text = draft.text(answers, secret.relative_to(path.parent), state_dir)
     units = {unit.path(): unit.text(path)} if install_unit else {}
     written = writing.write(path, text, secret, answers.secret, units)
+    init_screen.show_address(answers.url)
     init_screen.show_ending(written, path, answers.pool["labels"], install_unit)
 
 

@@ -63,6 +63,10 @@ def show_survey(seen: Survey) -> None:
     sys.stdout.flush()
 
 
+def show_address(url: str) -> None:
+    print(f"\nThe credential will be sent to {printable(url)}")
+
+
 def show_ending(written: list[Path], config: Path, labels: list[str], has_unit: bool) -> None:
     print()
     for path in written:

@@ -8,7 +8,7 @@ from runnerd.config.github import GitHub, Scope, scope_name
 from runnerd.config.locate import ConfigError, local_path, read_text
 from runnerd.onboarding.answers import GITHUB, Answers
 from runnerd.onboarding.questions import Questions, listed
-from runnerd.onboarding.survey import Remote
+from runnerd.onboarding.survey import Remote, parse_address
 
 
 class GitHubInterview:
@@ -17,7 +17,7 @@ class GitHubInterview:
         self._terminal = questions.terminal
         self._settle = questions.settle
         self._remote = remote
-        self._pasted = ""  # the scope as it was given, which may name its host
+        self._pasted: Remote | None = None  # the scope, if it was given with its host
 
     def run(self, stored_token: Path) -> Answers:
         scope = self._scope()
@@ -28,8 +28,11 @@ class GitHubInterview:
         known = self._remote.repository if self._remote else None
 
         def parse(text: str) -> str:
-            self._pasted = text
-            return scope_name(text)
+            pasted = self._pasted = parse_address(text)
+            name = pasted.repository if pasted else scope_name(text)
+            if "." in (owner := name.partition("/")[0]):
+                raise ValueError(f"{owner} is no owner; start an address with https://")
+            return name
 
         name = self._settle("scope", "GitHub owner/repo, or organisation", known, parse)
         if "/" in name and not name.startswith("enterprises/"):
@@ -49,14 +52,13 @@ class GitHubInterview:
             url = text if "://" in text else f"https://{text}"
             return GitHub.model_validate({"url": url, "scopes": "a/b", "token": "-"}).url
 
-        pasted = re.match(r"https?://[^/]+|git@([^:]+)", self._pasted)
-        remote, default = self._remote, GITHUB
-        if pasted:
-            default = pasted[1] or pasted[0]
-        elif remote and scope.covers(remote.repository):
-            default = remote.url
-        obvious = bool(pasted) or default == GITHUB
-        return self._settle("url", "GitHub's address", default or GITHUB, parse, obvious)
+        source, remote = self._pasted, self._remote
+        if not source and remote:
+            same_owner = scope.name.partition("/")[0] == remote.repository.partition("/")[0]
+            source = remote if same_owner or scope.covers(remote.repository) else None
+        default = source.url if source else GITHUB
+        obvious = bool(self._pasted) or default == GITHUB
+        return self._settle("url", "GitHub's address", default or None, parse, obvious)
 
     def _secret(self, url: str, scope: Scope, stored: Path) -> str:
         flags = self._flags

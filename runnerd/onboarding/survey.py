@@ -23,15 +23,18 @@ _PLAIN_PATH = "/usr/local/bin:/usr/bin:/bin"  # what systemd and cron give
 _TIMEOUT = 15
 # Variables, and the program that needs each.
 _SETTINGS = {"SLURM_CONF": "sbatch", "SLURM_CONF_SERVER": "sbatch", "DOCKER_HOST": "docker"}
-_REMOTES = (
-    re.compile(r"(\w+)://(?:[^/]*@)?(\w[\w.-]*)(:[0-9]+)?/([^/]+/[^/]+?)/?"),
-    re.compile(r"()(?:[^/:]*@)?(\w[\w.-]*)():/?([^/]+/[^/]+?)/?"),  # as scp has it
+_ADDRESSES = (
+    re.compile(r"([\w+]+)://(?:[^/]*@)?(\w[\w.-]*)(:[0-9]+)?/(.+)"),
+    re.compile(r"()(?:[^/:]*@)?(\w[\w.-]*)():(?!//)/?(.+)"),  # as scp has it
 )
+_GITHUB_HOSTS = ("github.com", "www.github.com", "ssh.github.com")
+_DOMAIN = re.compile(r"([\w-]+\.)+[a-z]+")
+_USUAL_ALIAS = re.compile(r"github\.(com\.)?[^.]+")  # such as github.work, which anyone could own
 _OTHER_FORGES = re.compile(r"gitlab|bitbucket|codeberg|gitea|forgejo|sr\.ht|azure\.com")
 
 
 class Remote(NamedTuple):
-    url: str  # empty if its host is an alias of ssh's
+    url: str  # empty if it is not known which server an SSH host stands for
     repository: str
 
 
@@ -103,22 +106,38 @@ def python() -> str | None:
     return sys.executable
 
 
-def parse_remote(address: str) -> Remote | None:
-    """Any login in the address is dropped."""
-    match = next(filter(None, (form.fullmatch(address) for form in _REMOTES)), None)
-    if not match or _OTHER_FORGES.search(match[2]):
+def parse_address(address: str) -> Remote | None:
+    """Of a repository or an organisation. Any login in it is dropped. Raises ValueError."""
+    match = next(filter(None, (form.fullmatch(address) for form in _ADDRESSES)), None)
+    if not match:
         return None
     scheme, host, port, path = match.groups()
+    name = scope_name(f"https://{host}/{path}")
+    if scheme.lower() in ("http", "https"):
+        return Remote(f"{scheme}://{host}{port or ''}".lower(), name)
+    return Remote(_behind_ssh(host), name)
+
+
+def _behind_ssh(host: str) -> str:
+    """The token goes to this address, so it is never guessed."""
+    if host.lower() not in _GITHUB_HOSTS:
+        settings = commands.run(["ssh", "-G", host], _TIMEOUT).stdout
+        host = "".join(re.findall(r"(?m)^hostname (\S+)$", settings)[:1])
+    host = host.lower()
+    if host in _GITHUB_HOSTS:
+        return "https://github.com"
+    return f"https://{host}" if _DOMAIN.fullmatch(host) and not _USUAL_ALIAS.fullmatch(host) else ""
+
+
+def parse_remote(address: str) -> Remote | None:
+    """None unless it may be a repository on GitHub."""
     try:
-        repository = scope_name(path.removesuffix(".git"))
+        remote = parse_address(address)
     except ValueError:
         return None
-    host = host.lower()
-    if scheme in ("http", "https"):
-        return Remote(f"{scheme}://{host}{port or ''}", repository)
-    if re.match(r"(ssh\.)?github\.com($|[-_])", host):
-        return Remote("https://github.com", repository)
-    return Remote(f"https://{host}" if "." in host else "", repository)
+    if not remote or "/" not in remote.repository or _OTHER_FORGES.search(remote.url):
+        return None
+    return remote
 
 
 def _remote() -> Remote | None:

@@ -14,6 +14,11 @@ from tests.onboarding import Pty, flat
 from tests.testbed.gpu_tools import NvidiaSmi
 
 PLAIN = ("--scope", REPOSITORY, "--allow-unconfined")
+SSH = """case $2 in
+    *-ghe) echo hostname ghe.example.test;;
+    *.home) echo hostname ssh.github.com;;
+    *) echo hostname $2;;
+esac"""
 
 
 class Home:
@@ -91,6 +96,8 @@ async def test_slurm_is_found_through_the_prologue_with_the_default_account(home
     [
         (["--allow-unconfined"], "pass --scope"),
         (["--scope", REPOSITORY, "--yes"], "accept that with --allow-unconfined"),
+        (["--scope", "ghe.example.test/acme"], "ghe.example.test is no owner"),
+        (["--scope", "git@ghe:acme/solver.git", "--yes"], "pass --url"),
         ([*PLAIN, "--token-stdin"], "stdin should hold the token"),
         ([*PLAIN, "--gpus", "1"], "--gpus: this machine has no GPUs"),
         ([*PLAIN, "--install-unit"], "cannot write"),
@@ -134,12 +141,18 @@ async def test_running_unconfined_takes_a_yes_and_the_end_of_input_writes_nothin
         ("ssh://git@ghe.example.test:2222/acme/solver.git", "https://ghe.example.test"),
         ("https://ghe.example.test:8443/acme/solver/", "https://ghe.example.test:8443"),
         ("work:acme/solver", ""),
+        ("git@github.work:acme/solver", ""),
+        ("git@github.com-work:acme/solver", ""),
+        ("git@github.com-ghe:acme/solver", "https://ghe.example.test"),
+        ("git@github.home:acme/solver", "https://github.com"),
         ("git@gitlab.example.test:acme/solver.git", None),
         ("/srv/git/solver.git", None),
         ("../acme/solver", None),
     ],
 )
-def test_remotes_in_every_form(address, url):
+async def test_remotes_in_every_form(home, monkeypatch, address, url):
+    home.program("ssh", SSH)
+    monkeypatch.setenv("PATH", str(home.bin))
     assert survey.parse_remote(address) == (None if url is None else (url, REPOSITORY))
 
 
@@ -151,3 +164,11 @@ def test_sinfo_is_read_among_noise():
         ({"": 2}, True),
         ({"2080": 4}, False),
     ]
+
+
+async def test_pasted_ssh_address_sets_the_url_which_is_shown(home):
+    home.program("ssh", SSH)
+    done = home.init("--scope=ssh://git@ghe.example.test/acme/solver.git", "--allow-unconfined")
+    assert "will be sent to https://ghe.example.test\n" in done.stdout, done.stderr
+    github = home.written()["github"]
+    assert (github["url"], github["scopes"]) == ("https://ghe.example.test", [REPOSITORY])
