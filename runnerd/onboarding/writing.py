@@ -10,6 +10,8 @@ from pathlib import Path
 from runnerd.config.load import load
 from runnerd.config.locate import ConfigError, read_text
 
+_SECRETS = "runnerd-secrets"
+
 
 def require_absent(path: Path) -> None:
     if os.path.lexists(path):
@@ -17,8 +19,11 @@ def require_absent(path: Path) -> None:
 
 
 def secrets_dir(config: Path) -> Path:
-    """Beside the config, unless others may look in there. Its mode is not ours to change."""
-    for directory in (config.parent, config.parent / "runnerd-secrets"):
+    """Beside the config, unless others or git look in there. Its mode is not ours to change."""
+    above = Path(os.path.realpath(config.parent), config.name).parents
+    in_work_tree = any(os.path.lexists(directory / ".git") for directory in above)
+    own = config.parent / _SECRETS
+    for directory in [own] if in_work_tree else [config.parent, own]:
         try:
             if not directory.stat().st_mode & 0o077:
                 return directory
@@ -38,6 +43,12 @@ def write(
         if secret.stat().st_mode & 0o077:
             raise ConfigError(f"other users can read {secret}; run: chmod 600 {secret}")
         del files[secret]
+    if secret.parent != config.parent:
+        ignore = secret.with_name(".gitignore")
+        if not os.path.lexists(ignore):
+            files = {ignore: "*\n", **files}
+        elif "*" not in read_text(ignore).splitlines():
+            raise ConfigError(f"git could commit the credential; add the line * to {ignore}")
     with _undisturbed(), contextlib.ExitStack() as undo:
         for path, body in files.items():
             try:

@@ -65,7 +65,8 @@ async def test_gpu_box_gets_a_private_config_from_its_remote_and_is_never_overwr
     assert config["github"]["url"] == "https://git.example.test"
     assert config["pools"]["h200"]["max_runners"] == 2
     assert config["backends"]["local"]["prologue"] == f"export PATH={home.bin}:$PATH"
-    token = home.config.with_name("token")
+    token = home.config.with_name("runnerd-secrets") / "token"  # as it is in a work tree
+    assert subprocess.run(["git", "check-ignore", "-q", token], cwd=home.path).returncode == 0
     assert token.read_text() == "ghp_piped\n"
     assert [path.stat().st_mode & 0o777 for path in (token, token.parent)] == [0o600, 0o700]
 
