@@ -15,7 +15,7 @@ from runnerd.config.pools import Pool, SlurmOptions
 from runnerd.onboarding import survey
 from runnerd.onboarding.answers import Answers
 from runnerd.onboarding.interview_github import GitHubInterview
-from runnerd.onboarding.partitions import Partition
+from runnerd.onboarding.partitions import Partition, joined
 from runnerd.onboarding.questions import Questions, listed, one_of
 from runnerd.onboarding.survey import Survey
 
@@ -83,7 +83,9 @@ class Interview:
 
     def _slurm(self, answers: Answers) -> str:
         options = {"partition": self._partition(), "account": self._account()}
-        partition = answers.partition = self._seen.partitions.get(options["partition"])
+        known = self._seen.all_partitions
+        chosen = [known[name] for name in options["partition"].split(",") if name in known]
+        partition = answers.partition = joined(chosen) if chosen else None
         gpu_type, most = "", None
         if self._flags.gpus == 0 and self._flags.gpu_type:
             raise ConfigError("--gpu-type needs a count; pass --gpus 1")
@@ -91,7 +93,8 @@ class Interview:
             types = partition.gpu_types if partition else []
             parse = one_of([*types, "any"]) if partition else _slurm_word("gpu_type")
             question = f"GPU type ({', '.join(types)} or any)"
-            gpu_type = self._settle("gpu_type", question, [*types, "any"][0], parse, len(types) < 2)
+            best = partition.best_gpu_type(self._flags.gpus or 1) if partition else ""
+            gpu_type = self._settle("gpu_type", question, best or "any", parse, len(types) < 2)
             gpu_type = "" if gpu_type == "any" else gpu_type
         if partition:
             most = partition.most_gpus(gpu_type)
@@ -111,8 +114,11 @@ class Interview:
             fits = not most if flags.gpus == 0 else most >= (flags.gpus or 1)
             return fits, partition.state == "up", partition.is_default, partition.limit >= 7200
 
+        def parse(text: str) -> str:
+            return ",".join(map(one_of([*self._seen.all_partitions]), listed(text) or [text]))
+
         best = max(known.values(), key=merit).name
-        return self._settle("partition", "Slurm partition", best, one_of([*known]), len(known) < 2)
+        return self._settle("partition", "Slurm partition", best, parse, len(known) < 2)
 
     def _account(self) -> str:
         accounts = self._seen.accounts

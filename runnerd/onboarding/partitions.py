@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 SINFO = ["sinfo", "--noheader", "--exact", "--format=%P|%a|%l|%T|%c|%m|%G"]
 _LIMIT = re.compile(r"(?:(?:([0-9]+)-)?([0-9]+):)?([0-9]+):([0-9]+)")
+_MIG_SLICE = re.compile(r"[0-9]g\.[0-9]+gb")
 _OUT_OF_SERVICE = ("down", "drain", "fail", "inval", "future")
 
 
@@ -36,6 +37,22 @@ class Partition:
 
     def most_gpus(self, gpu_type: str | None = None) -> int:
         return max((node.count(gpu_type) for node in self.nodes), default=0)
+
+    def best_gpu_type(self, count: int) -> str:
+        """Empty if naming no type does better."""
+
+        def merit(kind: str) -> tuple[bool, ...]:
+            fitting = [node for node in self.nodes if node.count(kind) >= count]
+            is_whole = bool(kind) and not _MIG_SLICE.search(kind)
+            return bool(fitting), any(node.in_service for node in fitting), is_whole
+
+        return max([*self.gpu_types, ""], key=merit)
+
+
+def joined(some: list[Partition]) -> Partition:
+    """For a request that names several. A site may hold it to the limits of each."""
+    name, limit = ",".join(p.name for p in some), min(p.limit for p in some)
+    return Partition(name, False, some[0].state, limit, [n for p in some for n in p.nodes])
 
 
 def parse(stdout: str) -> dict[str, Partition]:

@@ -43,6 +43,7 @@ class Survey:
     remote: Remote | None
     has_slurm: bool
     partitions: dict[str, Partition]
+    all_partitions: dict[str, Partition]  # with the hidden ones, which are never a default
     slurm_problem: str
     accounts: list[str]  # the default first
     engines: list[str]  # those that work
@@ -86,6 +87,7 @@ def take(prologue: str) -> Survey:
         remote,
         has_slurm,
         known,
+        known | _partitions("--all")[0] if known else {},
         problem,
         _accounts() if known else [],
         [engine for engine in ENGINES if _works(engine)],
@@ -158,8 +160,8 @@ def _adopt(prologue: str) -> None:
     os.environ.update({name: value for name, _, value in pairs if name in kept})
 
 
-def _partitions() -> tuple[dict[str, Partition], str]:
-    result = commands.run(partitions.SINFO, _TIMEOUT)
+def _partitions(*options: str) -> tuple[dict[str, Partition], str]:
+    result = commands.run([*partitions.SINFO, *options], _TIMEOUT)
     known = partitions.parse(result.stdout)
     return known, "" if known else one_line(result.stderr, 1) or "sinfo lists no partition"
 

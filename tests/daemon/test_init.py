@@ -173,3 +173,21 @@ async def test_pasted_ssh_address_sets_the_url_which_is_shown(home):
     assert "will be sent to https://ghe.example.test\n" in done.stdout, done.stderr
     github = home.written()["github"]
     assert (github["url"], github["scopes"]) == ("https://ghe.example.test", [REPOSITORY])
+
+
+async def test_hidden_partitions_and_lists_are_taken_with_a_type_that_fits(home):
+    home.program("sbatch")
+    home.program(
+        "sinfo",
+        "echo 'gpu*|up|1-00:00:00|idle|8|9|gpu:a100:4'\n"
+        "[[ $* != *--all* ]] || echo 'ci|up|2:00:00|idle|8|9|gpu:mi250x:8'",
+    )
+    done = home.init(*PLAIN, "--partition=gpu,ci", "--gpus=8")
+    assert done.returncode == 0, done.stderr
+    pool = home.written()["pools"]["mi250x"]
+    assert (pool["slurm"]["partition"], pool["job_timeout"]) == ("gpu,ci", "1h47m")
+
+
+def test_default_gpu_type_is_in_service_and_no_mig_slice():
+    text = "g|up|5:00|down*|8|9|gpu:k80:4\ng|up|5:00|idle|8|9|gpu:1g.5gb:7,gpu:v100:2\n"
+    assert partitions.parse(text)["g"].best_gpu_type(1) == "v100"
