@@ -47,7 +47,6 @@ def check(
             raise ConfigError(f"--pool: {name} is not one of: {', '.join(settings.pools)}")
 
     import asyncio
-    import warnings
 
     from runnerd.cli.check_screen import Screen
     from runnerd.daemon import logs
@@ -55,7 +54,6 @@ def check(
     from runnerd.store.records import StoreError
 
     logs.configure("critical")
-    warnings.filterwarnings("ignore", module="asyncssh")  # of its own use of old ciphers
     pools = list(dict.fromkeys(pool or settings.pools)) if launch else []
     try:
         with Screen() as screen:

@@ -9,7 +9,6 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Self
 
-from rich.console import Console
 from rich.filesize import decimal
 from rich.live import Live
 from rich.progress_bar import ProgressBar
@@ -17,9 +16,10 @@ from rich.spinner import Spinner
 from rich.table import Table
 from rich.text import Text
 
-from runnerd.onboarding.findings import Finding, Level, counted
+from runnerd.cli.page import new_console
+from runnerd.onboarding.findings import Finding, Level
 from runnerd.onboarding.trials import Step
-from runnerd.text import printable, span
+from runnerd.text import counted, printable, span
 
 _STYLES = {Level.OK: "green", Level.WARNING: "yellow", Level.FAILURE: "bold red"}
 _INDENT = " " * 8
@@ -28,9 +28,7 @@ _PLAIN_INTERVAL = 15.0  # between two lines about one fetch
 
 class Screen:
     def __init__(self) -> None:
-        self._out = Console(highlight=False, soft_wrap=True)
-        if os.environ.get("NO_COLOR"):  # Rich would keep the bold
-            self._out = Console(highlight=False, soft_wrap=True, color_system=None)
+        self._out = new_console(soft_wrap=True)
         self._width = max(min(self._out.width, 80), 40)
         self._counts: Counter[Level] = Counter()
         self._steps: dict[str, tuple[Step, float]] = {}  # each with when it began, or was printed

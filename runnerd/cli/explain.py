@@ -36,6 +36,7 @@ def explain(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")] = False,
 ) -> None:
     """Show which pool each job of a workflow would get, offline."""
+    from runnerd.cli import explain_screen
     from runnerd.workflows import files, offline, report
     from runnerd.workflows.answers import Judge, Verdict
 
@@ -46,8 +47,8 @@ def explain(
     if as_json:
         print(json.dumps(report.as_json(explained, repository), indent=2))
     else:
-        report.print_text(explained, repository)
-    report.print_errors(explained)
+        explain_screen.print_text(explained, repository)
+    explain_screen.print_errors(explained)
     if any(workflow.error for workflow in explained):
         raise typer.Exit(2)
     if report.tally(explained)[Verdict.UNSERVED]:

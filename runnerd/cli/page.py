@@ -27,10 +27,16 @@ class Row(NamedTuple):
     link: str = ""
 
 
+def new_console(stderr: bool = False, soft_wrap: bool = False) -> Console:
+    plain = bool(os.environ.get("NO_COLOR"))  # Rich would keep bold and dim
+    return Console(
+        stderr=stderr, soft_wrap=soft_wrap, highlight=False, color_system=None if plain else "auto"
+    )
+
+
 class Page:
     def __init__(self, console: Console | None = None) -> None:
-        plain = bool(os.environ.get("NO_COLOR"))  # Rich would keep bold and dim
-        self.console = console or Console(highlight=False, color_system=None if plain else "auto")
+        self.console = console or new_console()
         self.is_unicode = self.console.encoding.startswith("utf")
         self._width = self.console.width if self.console.is_terminal else 80
         self._lines: list[Text] = []

@@ -14,8 +14,8 @@ from runnerd.link.channel import LinkError
 from runnerd.link.link import RelayError
 from runnerd.link.machine import Machine
 from runnerd.onboarding import check_slurm
-from runnerd.onboarding.findings import Finding, counted, failure, from_error, ok, warning
-from runnerd.text import one_line
+from runnerd.onboarding.findings import Finding, failure, from_error, ok, warning
+from runnerd.text import counted, one_line
 
 _TIMEOUT = 40
 _LITTLE_SPACE = 2 << 30

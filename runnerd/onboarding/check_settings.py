@@ -11,16 +11,16 @@ from runnerd.config.backends import TpuBackend
 from runnerd.config.pools import Pool
 from runnerd.config.settings import Config
 from runnerd.onboarding import unit
-from runnerd.onboarding.findings import Finding, counted, failure, ok, warning
+from runnerd.onboarding.findings import Finding, failure, ok, warning
 from runnerd.planner.routing import overlaps
-from runnerd.text import span
+from runnerd.text import counted, span
 
 
 def check(config: Config) -> list[Finding]:
     found = [ok(f"it is valid, with {counted(len(config.pools), 'pool')}")]
     found += [*_secrets(config), *_state_dir(config.state_dir), *_labels(config)]
     for name, pool in config.pools.items():
-        found += _idle_settings(config, name, pool)
+        found += _ineffective_settings(config, name, pool)
     for name in config.backends.keys() - {pool.backend for pool in config.pools.values()}:
         fix = f'remove it, or give a pool backend = "{name}"'
         found.append(warning(f"backends.{name}", "no pool uses it", fix))
@@ -66,7 +66,7 @@ def _labels(config: Config) -> Iterator[Finding]:
         )
 
 
-def _idle_settings(config: Config, name: str, pool: Pool) -> Iterator[Finding]:
+def _ineffective_settings(config: Config, name: str, pool: Pool) -> Iterator[Finding]:
     """Those that do nothing, or not what they seem to."""
     key = f"pools.{name}"
     if pool.reuse_timeout and not pool.reuse_time:

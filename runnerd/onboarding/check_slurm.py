@@ -10,9 +10,9 @@ from runnerd.config.pools import Pool
 from runnerd.link.machine import Machine
 from runnerd.model import Fault
 from runnerd.onboarding import partitions
-from runnerd.onboarding.findings import Finding, any_failed, counted, failure, ok, warning
+from runnerd.onboarding.findings import Finding, any_failed, failure, ok, warning
 from runnerd.onboarding.partitions import Partition
-from runnerd.text import span
+from runnerd.text import counted, span
 
 _TIMEOUT = 40
 _MIB = {"K": 1 / 1024, "M": 1, "G": 1 << 10, "T": 1 << 20}

@@ -26,6 +26,10 @@ def ok(text: str) -> Finding:
     return Finding(Level.OK, "", text)
 
 
+def skipped(key: str, text: str, fix: str = "") -> Finding:
+    return Finding(Level.SKIPPED, key, text, fix)
+
+
 def warning(key: str, text: str, fix: str) -> Finding:
     return Finding(Level.WARNING, key, text, fix)
 
@@ -58,7 +62,3 @@ async def collect(
     except TimeoutError:
         found.append(failure(key, f"no answer within {span(seconds)}", fix))
     return list(dict.fromkeys(found))
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
