@@ -1,5 +1,6 @@
 """For `runnerd check --launch`: testing what a runner would meet, in its place."""
 
+import contextlib
 import os
 import select
 import shlex
@@ -31,6 +32,11 @@ disk() {
 has() { for path; do [[ -e $path ]] && return; done; }
 nvidia() { if type -P nvidia-smi >/dev/null; then nvidia-smi -L; else has /dev/nvidiactl; fi; }
 amd() { [[ -r /dev/kfd && -w /dev/kfd ]]; }
+openssl() {
+    for version in 3 1.1 1.0.2 1.0.0 10; do  # the loader knows best where to look
+        said=$(LD_PRELOAD=libssl.so.$version "$BASH" -c : 2>&1) && [[ $said != *libssl* ]] && return
+    done
+}
 connect() { exec 3<>"/dev/tcp/$1/$2"; }
 try bash true
 try authorities has "$SSL_CERT_FILE" /etc/ssl/certs/* /etc/pki/tls/certs/* /etc/ssl/ca-bundle.pem
@@ -71,10 +77,12 @@ def _script(setting: messages.Setting, order: messages.Trial) -> str:
     tests = [["disk", "disk"]] if order.install else []
     if order.install:
         tests.append(["runner", "bin/Runner.Listener", "--version"])
+        tests.append(["openssl", "openssl"])  # the runner loads it only once it needs it
     if setting.gpus:
         tests.append(["gpu", setting.gpus[0].vendor])
-    host, port = reach.first_hop(order.urls[0], setting.spec.env)
-    tests.append(["connect", "connect", host, str(port)])  # last, as a firewall makes it hang
+    with contextlib.suppress(reach.BadProxy):  # the node's own attempt reports that
+        host, port = reach.first_hop(order.urls[0], setting.spec.env)
+        tests.append(["connect", "connect", host, str(port)])  # last, as a firewall makes it hang
     return _FUNCTIONS + "".join("try {}\n".format(" ".join(map(shlex.quote, t))) for t in tests)
 
 
@@ -118,7 +126,9 @@ def _judge(
     if order.install:
         passed, said = answers.get("runner", silence)
         where = " in the image" if container.engine else ""
-        if passed:
+        if passed and not answers.get("openssl", silence)[0]:
+            yield Verdict("runner", FAILED, "the runner finds no libssl" + where)
+        elif passed:
             yield Verdict("runner", PASSED, "runner {} starts{}".format(said, where))
         else:
             yield Verdict("runner", FAILED, "the runner does not start{}: {}".format(where, said))
@@ -159,4 +169,5 @@ def _network(
         return [Verdict("isolation", FAILED, "the node reaches GitHub, but a job cannot: " + said)]
     if order.urls[0].startswith("https:") and not answers.get("authorities", (True, ""))[0]:
         return [Verdict("certificate", FAILED, "a job finds no CA certificates in /etc/ssl")]
-    return [Verdict("network", PASSED, "a job reaches " + ways[0].text)]
+    doubts = [way for way in ways if way.outcome == DOUBTFUL]
+    return doubts[:1] or [Verdict("network", PASSED, "a job reaches " + ways[0].text)]

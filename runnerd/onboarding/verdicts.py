@@ -49,6 +49,7 @@ def _of_verdict(config: Config, name: str, verdict: messages.Verdict) -> Finding
         "gpu": gpu,
         "disk": (f"{backend}.{scratch}", "set scratch_dir to a filesystem with room"),
         "network": (f"{own}.proxy", "set it to a proxy that the nodes can use; ask your site"),
+        "proxy": (f"{own}.proxy", "try it with a job, or use an http:// proxy"),
         "isolation": (f"{own}.container.args", "give the container a network"),
         "certificate": (f"{own}.ca_file", "set it to a file with the site's CA certificates"),
         "hooks": (f"{own}.hooks", "correct the hook"),

@@ -198,3 +198,31 @@ async def test_way_to_github_goes_through_the_proxy_and_needs_the_authority(tmp_
     expected = ("network", messages.PASSED) if trusted else ("certificate", messages.FAILED)
     assert verdict[:2] == expected, verdict
     assert reach.proxy_for("https://ghe.invalid", env | {"NO_PROXY": "a, .invalid"}) is None
+
+
+async def test_socks_proxy_is_only_connected_to(runnerd):
+    received = asyncio.Queue()
+
+    async def listen(reader, writer):
+        received.put_nowait(await reader.read(100))
+        writer.close()
+
+    async with await asyncio.start_server(listen, "127.0.0.1") as server:
+        socks = f"socks5://127.0.0.1:{server.sockets[0].getsockname()[1]}"
+        pools = {
+            "socks": {**LOCAL_POOL, "proxy": socks},
+            "bad": {**LOCAL_POOL, "labels": "bad", "proxy": "127.0.0.1:s3cr/et@127.0.0.1:1"},
+        }
+        runnerd.configure(pools)
+        _, out, err = await runnerd.command("check", "--launch")
+    assert_says(out, "warn pools.socks.proxy: the proxy takes", "FAIL pools.bad.proxy: the proxy's")
+    assert {received.get_nowait() for _ in range(received.qsize())} == {b""}
+    assert "s3cr" not in out + err
+
+
+@pytest.mark.parametrize("password", ["s3cr/et", "1/s3cr", "s3cr#et", "[s3cr", "s3cr"])
+def test_no_part_of_a_proxy_is_repeated(password):
+    env = {"https_proxy": f"http://localhost:{password}@127.0.0.1:{parts.free_port()}"}
+    verdict = reach.attempt("https://ghe.invalid", env, "")
+    assert verdict.outcome == messages.FAILED
+    assert not any(part in verdict.text for part in ("localhost", "s3cr", "127."))

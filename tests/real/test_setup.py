@@ -129,19 +129,23 @@ async def test_waiting_launch_shows_the_reason_and_is_given_back(runnerd, site, 
     assert not leftovers(site)
 
 
+@pytest.mark.parametrize(
+    ("missing", "words"),
+    [("libstdc++", "does not start in the image"), ("libssl", "finds no libssl in the image")],
+)
 async def test_launch_finds_an_image_in_which_the_runner_cannot_start(
-    runnerd, site, sandbox, tmp_path
+    runnerd, site, sandbox, tmp_path, missing, words
 ):
     image = tmp_path / "image"
     await (await asyncio.create_subprocess_exec("cp", "-al", sandbox, image)).wait()
-    for library in image.rglob("libstdc++*"):
+    for library in image.rglob(f"{missing}*"):
         library.unlink()
     site.gpu["container"]["image"] = image
     configure(site)
     status, out, _ = await runnerd.command("check", "--launch")
     assert status == 1
-    assert "pools.gpu.container.image: the runner does not start in the image" in flat(out)
-    assert "libstdc++.so.6" in out
+    assert f"pools.gpu.container.image: the runner {words}" in flat(out)
+    assert missing in out
 
 
 async def test_launch_in_podman_with_an_agent_on_python_36(
