@@ -60,6 +60,10 @@ class Judge:
         names = tuple(dict.fromkeys(route.pool for route in routes))
         if lack := _container_lack(self._pools[names[0]], needs):
             return Answer(Verdict.UNSERVED, f"it goes to pool {names[0]}, which {lack}", names)
+        for key, why in needs.possible_containers:
+            if lack := _container_lack(self._pools[names[0]], needs._replace(containers=(key,))):
+                reason = f"it goes to pool {names[0]}, which {lack}, if it has any: {why}"
+                return Answer(Verdict.UNRESOLVED, reason, names)
         return Answer(Verdict.SERVED, "", names, tuple(self._notes(needs, labels, names)))
 
     def _miss(self, needs: Needs, labels: frozenset[str], routing: Routing) -> Answer:

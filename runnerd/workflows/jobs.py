@@ -47,7 +47,7 @@ class JobExplainer:
         self._outcomes: dict[object, Outcome] = {}
 
     def outcomes(self, triggers: list[Trigger]) -> list[Outcome]:
-        running = [trigger for trigger in triggers if self._runs(trigger)]
+        running = list(filter(None, map(self._running, triggers)))
         if not running:
             reason = f"its if is false on every trigger in {self._judge.repository}"
             return [Outcome(Answer(Verdict.SKIPPED, reason))]
@@ -64,11 +64,14 @@ class JobExplainer:
         self._effort.spend(_LEG_STEPS + len(trigger.inputs))
         return Evaluator(trigger.contexts(self._judge.repository) | more, self._effort)
 
-    def _runs(self, trigger: Trigger) -> bool:
+    def _running(self, trigger: Trigger) -> Trigger | None:
+        """The trigger if the job runs on it, or else its fork's if the job runs on that."""
         # Whoever starts the run may choose inputs other than the defaults.
         chosen = dict.fromkeys(trigger.inputs, Unknown("an input"))
-        cases = filter(None, (trigger._replace(inputs=chosen), trigger.from_fork))
-        return any(self._evaluator(case).may_hold(self._job.get("if")) for case in cases)
+        for case in filter(None, (trigger, trigger.from_fork)):
+            if self._evaluator(case._replace(inputs=chosen)).may_hold(self._job.get("if")):
+                return case
+        return None
 
     def _add_legs(self, trigger: Trigger) -> None:
         evaluator = self._evaluator(trigger)

@@ -34,6 +34,8 @@ def expand(matrix: Any, effort: Effort) -> list[Leg]:
             legs = [leg for leg in legs if not _matches(leg, entry, False, effort)]
 
     added: list[Leg] = []
+    listed = len(legs)
+    split: set[int] = set()  # legs that stand for the values that no entry names
     for entry in _entries(matrix, "include"):
         if isinstance(entry, Unknown):
             legs = [Partial(leg) for leg in legs]  # it may add keys to any of them
@@ -41,15 +43,45 @@ def expand(matrix: Any, effort: Effort) -> list[Leg]:
             added.append(entry)
             continue
         wanted = {key: value for key, value in entry.items() if key in axes}
-        fitting = [leg for leg in legs if _matches(leg, wanted, True, effort)]
+        split |= _split_off(legs, list(axes), wanted, effort)
+        fitting = [
+            leg for leg in legs if _matches(leg, wanted, True, effort) and not _pins(leg, wanted)
+        ]
         effort.spend(len(fitting) * len(entry))
         for leg in fitting:
             leg.update({key: value for key, value in entry.items() if key not in axes})
         if not fitting:
             added.append(entry)
-    if (count := len(legs) + len(added)) > MAX_LEGS:
+    if (count := listed + len(added)) > MAX_LEGS:
         raise WorkflowError(f"its matrix has {count:,} legs; GitHub allows {MAX_LEGS}")
-    return [*legs, *added]
+    return [*(Partial(leg) if n in split else leg for n, leg in enumerate(legs)), *added]
+
+
+def _pins(leg: dict[str, Any], wanted: dict[str, Any]) -> dict[str, Any]:
+    """The values that an entry names where the leg's are known only in a run."""
+    return {
+        key: value
+        for key, value in wanted.items()
+        if isinstance(leg[key], Unknown) and not isinstance(value, Unknown)
+    }
+
+
+def _split_off(
+    legs: list[dict[str, Any]], axes: list[str], wanted: dict[str, Any], effort: Effort
+) -> set[int]:
+    """Add a leg for those values, as a run has one whether its axis lists them or not.
+
+    Returns the numbers of the legs that were copied.
+    """
+    copied = set()
+    for number, leg in enumerate(list(legs)):
+        if (pins := _pins(leg, wanted)) and _matches(leg, wanted, True, effort):
+            copied.add(number)
+            new = type(leg)(leg | pins)
+            effort.spend(weight(new) + len(legs) * len(axes))
+            if not any(all(other[key] == new[key] for key in axes) for other in legs):
+                legs.append(new)
+    return copied
 
 
 def is_open(matrix: Any) -> bool:

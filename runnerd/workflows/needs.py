@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from runnerd.config.fields import suggest
 from runnerd.workflows.expressions import Evaluator
 from runnerd.workflows.limits import MAX_LABEL, MAX_LABELS, WorkflowError
-from runnerd.workflows.values import Unknown, as_number, as_text, first_unknown
+from runnerd.workflows.values import Unknown, as_number, as_text, first_unknown, truth
 
 
 class Needs(NamedTuple):
@@ -15,6 +15,7 @@ class Needs(NamedTuple):
     unresolved: str  # why the labels or the group are not all known
     timeout: float | Unknown | None  # seconds
     containers: tuple[str, ...]  # the keys that ask for one
+    possible_containers: tuple[tuple[str, str], ...]  # keys that may, and why that is not known
 
 
 def read(job: dict[str, Any], evaluator: Evaluator) -> Needs:
@@ -35,12 +36,14 @@ def read(job: dict[str, Any], evaluator: Evaluator) -> Needs:
     if len(items) > MAX_LABELS or any(len(as_text(x)) > MAX_LABEL for x in (*items, group)):
         raise WorkflowError(f"runs-on takes at most {MAX_LABELS} labels of {MAX_LABEL} characters")
     unknown = first_unknown(*items, group)
+    images = _images(job, evaluator)
     return Needs(
         labels,
         as_text(group),
         unknown.why if unknown else "",
         _timeout(evaluator.resolve(job.get("timeout-minutes"))),
-        _containers(job, evaluator),
+        tuple(dict.fromkeys(key for key, image in images if truth(image))),
+        tuple((key, image.why) for key, image in images if truth(image) is None),
     )
 
 
@@ -55,24 +58,20 @@ def _timeout(minutes: Any) -> float | Unknown | None:
     return seconds if math.isfinite(seconds) else Unknown("it is not a number")
 
 
-def _containers(job: dict[str, Any], evaluator: Evaluator) -> tuple[str, ...]:
-    def has_image(container: Any) -> bool:
-        """GitHub starts none for an empty name, which is how a matrix leaves it out."""
+def _images(job: dict[str, Any], evaluator: Evaluator) -> list[tuple[str, Any]]:
+    """Each with its key. GitHub starts none for an empty name, so a matrix can leave it out."""
+
+    def image(container: Any) -> Any:
         if not isinstance(container, dict):
             container = evaluator.resolve(container)
         if isinstance(container, dict):
             container = evaluator.resolve(container.get("image"))
-        return bool(container)
+        return container if isinstance(container, Unknown) else bool(container)
 
     services = job.get("services")
     services = services if isinstance(services, dict) else evaluator.resolve(services)
-    wanted = {
-        "container": has_image(job.get("container")),
-        "services": any(
-            map(has_image, services.values() if isinstance(services, dict) else [services])
-        ),
-    }
-    return tuple(key for key, asked in wanted.items() if asked)
+    each = services.values() if isinstance(services, dict) else [services]
+    return [("container", image(job.get("container"))), *(("services", image(s)) for s in each)]
 
 
 def has_docker_step(job: dict[str, Any]) -> bool:

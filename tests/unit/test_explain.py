@@ -385,3 +385,29 @@ JOB_KEYS = ["runs-on", "if", "strategy", "container", "services", "timeout-minut
 def test_no_shape_of_workflow_raises(run, on, job, values):
     job = {"runs-on": "${{ matrix.x }}", "strategy": {"matrix": {"x": values}}} | job
     assert run(json.dumps({"on": on, "jobs": {"a": job}})).exit_code in (0, 1, 2)
+
+
+def test_each_include_on_an_axis_that_a_run_lists_is_a_leg(outcomes):
+    include = "[{api: cuda, gpu: h100}, {api: hip, gpu: mi250x}, {api: hip, n: 1}]"
+    strategy = f"strategy: {{matrix: {{api: '${{{{ fromJSON(vars.A) }}}}', include: {include}}}}}"
+    found = outcomes(strategy, "runs-on: ${{ matrix.gpu }}", status=1)
+    assert [(item["verdict"], item["labels"]) for item in found] == [
+        ("unresolved", ["?"]),
+        ("unserved", ["h100"]),
+        ("served", ["mi250x"]),
+    ]
+
+
+def test_a_job_for_forks_alone_needs_a_pool_that_trusts_them(outcomes):
+    only = "if: github.event.pull_request.head.repo.fork"
+    (found,) = outcomes("runs-on: a100", only, on="pull_request", status=1)
+    assert "allow_forks" in found["reason"]
+    assert outcomes("runs-on: boxed", only, on="pull_request")[0]["verdict"] == "served"
+
+
+def test_a_container_that_a_run_names_matters_only_where_none_can_run(outcomes):
+    (found,) = outcomes("runs-on: cpu", "container: ${{ vars.X }}")
+    assert (found["verdict"], "vars.X" in found["reason"]) == ("unresolved", True)
+    assert outcomes("runs-on: a100", "container: ${{ vars.X }}")[0]["verdict"] == "served"
+    outcomes("runs-on: cpu", "container: ${{ vars.X || 'ubuntu' }}", status=1)
+    outcomes("runs-on: cpu", "container: cuda:${{ vars.X }}", status=1)
