@@ -61,7 +61,10 @@ class Evaluator:
         parts.append(value[position:])
         if len(parts) == 3 and not (parts[0] + parts[2]).strip():
             return parts[1]  # alone, it keeps its type
-        return first_unknown(*parts) or "".join(map(as_text, parts))
+        if unknown := first_unknown(*parts):
+            has_text = any(isinstance(part, str) and part.strip() for part in parts)
+            return Unknown(unknown.why, True) if has_text else unknown
+        return "".join(map(as_text, parts))
 
     def may_hold(self, condition: Any) -> bool:
         """For an `if`, which may leave out its `${{ }}`."""
