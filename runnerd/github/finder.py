@@ -142,7 +142,7 @@ class Finder:
     async def _repositories(self, scope: Scope) -> list[str]:
         names = [pattern for pattern in scope.patterns if not pattern.endswith("/*")]
         for org in (p.removesuffix("/*") for p in scope.patterns if p.endswith("/*")):
-            names += await self._client.get_all(f"/orgs/{org}/repos", org, _active_repositories)
+            names += await self._client.get_all(f"/orgs/{org}/repos", org, active_repositories)
         return list(dict.fromkeys(names))
 
     async def _poll_repository(self, repository: str) -> None:
@@ -250,7 +250,7 @@ def _each(key: str, parse: Callable[[Any], T]) -> Callable[[Any], list[T]]:
     return lambda body: [parse(item) for item in body[key]]
 
 
-def _active_repositories(body: Any) -> list[str]:
+def active_repositories(body: Any) -> list[str]:
     return [r["full_name"].lower() for r in body if not r.get("archived") and not r.get("disabled")]
 
 

@@ -7,6 +7,7 @@ from typing import Any
 from runnerd.config.github import GitHub, Scope
 from runnerd.github.client import Client
 from runnerd.github.errors import GitHubError, Refused, Throttled
+from runnerd.github.finder import active_repositories
 from runnerd.github.runners import Runners
 from runnerd.onboarding.findings import Finding, failure, from_error, ok, warning
 
@@ -124,7 +125,8 @@ def _some(names: list[str]) -> str:
 
 
 def _listed(body: Any) -> list[tuple[str, bool]]:
-    return [(r["full_name"].lower(), _is_public(r)) for r in body if not r.get("archived")]
+    public = {r["full_name"].lower(): _is_public(r) for r in body}
+    return [(name, public[name]) for name in active_repositories(body)]
 
 
 def _is_public(body: Any) -> bool:

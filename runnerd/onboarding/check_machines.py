@@ -1,8 +1,9 @@
 """Whether a backend's machines can be reached, and have what its pools need."""
 
-from collections.abc import AsyncIterator, Iterable
+import asyncio
+from collections.abc import AsyncIterator, Iterable, Mapping
 
-from runnerd.agent.messages import Gpu
+from runnerd.agent.messages import Gpu, Inventory
 from runnerd.config.backends import LOCAL, BackendConfig, HostsBackend, SlurmBackend, TpuBackend
 from runnerd.config.containers import Container, JobContainers, is_path
 from runnerd.config.pools import Pool
@@ -14,12 +15,13 @@ from runnerd.link.channel import LinkError
 from runnerd.link.link import RelayError
 from runnerd.link.machine import Machine
 from runnerd.onboarding import check_slurm
-from runnerd.onboarding.findings import Finding, failure, from_error, ok, warning
+from runnerd.onboarding.findings import Finding, Level, failure, from_error, ok, warning
 from runnerd.text import counted, one_line
 
 _TIMEOUT = 40
 _LITTLE_SPACE = 2 << 30
 _SLURM_COMMANDS = ("sbatch", "squeue", "scancel", "srun")
+MEND_DRIVER = "mend the driver, or put its tool on PATH in the backend's prologue"
 _LOAD_IT = "install it, or load it in the backend's prologue"
 
 
@@ -104,8 +106,9 @@ async def _runner(key: str, on: str, machine: Machine, stock: Stock) -> AsyncIte
     except StockError as error:
         text = f"{on}{str(error).removeprefix('runner_dir: ')}"
         yield from_error(key, text, "unpack a runner there, or remove it to have one downloaded")
-    except GitHubError:
-        return  # the scope's own check says why
+    except GitHubError as error:
+        text = f"GitHub does not list the runner's downloads: {error}"
+        yield failure(key, text, "mend any failure under GitHub, or unpack a runner and set it")
 
 
 async def pool(config: Config, name: str, host: str, machine: Machine) -> AsyncIterator[Finding]:
@@ -126,9 +129,6 @@ async def pool(config: Config, name: str, host: str, machine: Machine) -> AsyncI
         facts = await machine.facts()
         if host and own.ca_file and not await machine.exists(facts.expand(own.ca_file)):
             yield failure(f"{key}.ca_file", f"{on}{own.ca_file} is missing", "copy it there")
-        if isinstance(settings, HostsBackend) and own.gpus:
-            async for finding in _gpus(f"{key}.gpus", own, settings, host, machine):
-                yield finding
         if isinstance(settings, SlurmBackend) and await _has(machine, "sbatch"):
             async for finding in check_slurm.check(name, own, machine):
                 yield finding
@@ -167,29 +167,53 @@ async def _containers(
 
 def offered(settings: HostsBackend, host: str, pool: Pool, gpus: Iterable[Gpu]) -> list[Gpu]:
     entry = next(each for each in settings.hosts if each.ssh == host)
+    if pool.gpus != "all" and pool.gpus > 1:  # a process can use only one MIG instance
+        gpus = [gpu for gpu in gpus if ":" not in gpu.number]
     return [g for g in gpus if entry.offers(g.number, g.id) and pool.gpu_vendor in (None, g.vendor)]
 
 
-async def _gpus(
-    key: str, pool: Pool, settings: HostsBackend, host: str, machine: Machine
+def usable_together(pool: Pool, gpus: list[Gpu]) -> list[Gpu]:
+    """Short of a whole host, a job's GPUs are of one vendor."""
+    if pool.gpus == "all":
+        return gpus
+    return max(([g for g in gpus if g.vendor == gpu.vendor] for gpu in gpus), key=len, default=[])
+
+
+async def hosts_gpus(
+    key: str, pool: Pool, settings: HostsBackend, machines: Mapping[str, Machine]
 ) -> AsyncIterator[Finding]:
-    where = title(host)
-    inventory = await machine.inventory(settings.probe_timeout, settings.idle_gpu_mib)
-    if inventory.problem:
-        fix = "mend the driver, or put its tool on PATH in the backend's prologue"
-        yield failure(key, f"{where}: {inventory.problem}", fix)
-        return
-    gpus = offered(settings, host, pool, inventory.gpus)
-    for gpu in (gpu for gpu in gpus if gpu.fault):
-        fix = "reset it, or leave it out of the host's gpus"
-        yield warning(key, f"{where}: GPU {gpu.number}: {gpu.fault}", fix)
-    healthy = [gpu for gpu in gpus if not gpu.fault]
-    text = f"{where} offers {counted(len(healthy), 'GPU')}"
-    if len(healthy) < (1 if pool.gpus == "all" else pool.gpus):
+    """Of several hosts, one that is large enough will do."""
+
+    async def look(host: str, machine: Machine) -> Inventory | None:
+        try:
+            return await machine.inventory(settings.probe_timeout, settings.idle_gpu_mib)
+        except (LinkError, RelayError, ValueError) as error:
+            # Of a broken link, the backend's own check says why.
+            return None if machine.problem else Inventory([], str(error))
+
+    inventories = await asyncio.gather(*(look(*each) for each in machines.items()))
+    sizes = []
+    for host, inventory in zip(machines, inventories, strict=True):
+        if inventory and inventory.problem:
+            yield failure(key, f"{title(host)}: {inventory.problem}", MEND_DRIVER)
+        elif inventory:
+            gpus = offered(settings, host, pool, inventory.gpus)
+            for gpu in (gpu for gpu in gpus if gpu.fault):
+                fix = "reset it, or leave it out of the host's gpus"
+                yield warning(key, f"{title(host)}: GPU {gpu.number}: {gpu.fault}", fix)
+            sizes.append(_size(key, pool, host, [gpu for gpu in gpus if not gpu.fault]))
+    one_fits = any(finding.level is Level.OK for finding in sizes)
+    for finding in sizes:
+        yield warning(*finding[1:]) if one_fits and finding.level is Level.FAILURE else finding
+
+
+def _size(key: str, pool: Pool, host: str, healthy: list[Gpu]) -> Finding:
+    gpus = usable_together(pool, healthy)
+    text = f"{title(host)} offers {counted(len(gpus), 'suitable GPU')}"
+    if len(gpus) < (1 if pool.gpus == "all" else pool.gpus):
         fix = "ask for fewer, or leave this host out of the pool's hosts"
-        yield failure(key, f"{text}, and a job needs {pool.gpus}", fix)
-    else:
-        yield ok(f"{text} ({healthy[0].name}), {sum(not g.holder for g in healthy)} free now")
+        return failure(key, f"{text}, and a job needs {pool.gpus}", fix)
+    return ok(f"{text} ({gpus[0].name}), {sum(not gpu.holder for gpu in gpus)} free now")
 
 
 async def tpu(name: str, settings: TpuBackend) -> AsyncIterator[Finding]:

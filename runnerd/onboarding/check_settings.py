@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shlex
+import socket
 import stat
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,17 +11,28 @@ from pathlib import Path
 from runnerd.config.backends import TpuBackend
 from runnerd.config.pools import Pool
 from runnerd.config.settings import Config
+from runnerd.daemon import control
 from runnerd.onboarding import unit
-from runnerd.onboarding.findings import Finding, failure, ok, warning
+from runnerd.onboarding.findings import Finding, failure, ok, skipped, warning
 from runnerd.planner.routing import overlaps
 from runnerd.text import counted, span
 
 
 def check(config: Config) -> list[Finding]:
     found = [ok(f"it is valid, with {counted(len(config.pools), 'pool')}")]
-    found += [*_secrets(config), *_state_dir(config.state_dir), *_labels(config)]
+    found += [
+        *_secrets(config),
+        *_state_dir(config.state_dir),
+        *_labels(config),
+        *_listeners(config),
+    ]
     for name, pool in config.pools.items():
         found += _ineffective_settings(config, name, pool)
+        for setting in ("rerun_preempted", "cancel_after_wait"):
+            if getattr(pool, setting):
+                text = 'it needs "Actions: write", which only changing a run would prove'
+                fix = "see on GitHub that the credential has it (classic token: repo)"
+                found.append(skipped(f"pools.{name}.{setting}", text, fix))
     for name in config.backends.keys() - {pool.backend for pool in config.pools.values()}:
         fix = f'remove it, or give a pool backend = "{name}"'
         found.append(warning(f"backends.{name}", "no pool uses it", fix))
@@ -55,6 +67,34 @@ def _state_dir(path: Path) -> Iterator[Finding]:
         if path.stat().st_mode & stat.S_IWOTH:
             fix = f"chmod 700 {shlex.quote(str(path))}"
             yield warning("state_dir", f"other users can write to {path}", fix)
+
+
+def _listeners(config: Config) -> Iterator[Finding]:
+    sections = {"webhook.listen": config.webhook, "metrics.listen": config.metrics}
+    wanted = {key: section for key, section in sections.items() if section}
+    if not wanted or control.ask(config.state_dir, "status"):  # a daemon holds its own ports
+        return
+    for key, section in wanted.items():
+        try:
+            _bind(*section.address)
+            yield ok(f"{key}: {section.listen} is free")
+        except (OSError, UnicodeError) as error:
+            text = f"cannot listen on {section.listen}: {getattr(error, 'strerror', error)}"
+            yield failure(key, text, "choose a free port, and an address of this machine")
+
+
+def _bind(host: str, port: int) -> None:
+    """As the daemon does: to every address of the name, in the families that exist here."""
+    for family, kind, _, _, address in socket.getaddrinfo(host, port, type=socket.SOCK_STREAM):
+        try:
+            probe = socket.socket(family, kind)
+        except OSError:
+            continue
+        with probe:
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            if family == socket.AF_INET6:
+                probe.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 1)
+            probe.bind(address)
 
 
 def _labels(config: Config) -> Iterator[Finding]:

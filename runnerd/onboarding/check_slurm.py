@@ -16,9 +16,10 @@ from runnerd.text import counted, span
 
 _TIMEOUT = 40
 _MIB = {"K": 1 / 1024, "M": 1, "G": 1 << 10, "T": 1 << 20}
+_DRAINED = "is down or drained"
 # By a sign in sbatch's words, the key to change and how.
 _CAUSES = {
-    r"time limit|WallDuration": ("job_timeout", "lower it, or max_lifetime if that is set"),
+    r"time limit|WallDuration": ("job_timeout", "lower it, and max_lifetime if that is set"),
     r"account": ("slurm.account", "choose one that `sacctmgr show user $USER withassoc` lists"),
     r"qos": ("slurm.qos", "choose one that your account has, or ask for less"),
     r"partition": ("slurm.partition", "choose one that is open to you; sinfo lists them"),
@@ -53,6 +54,9 @@ async def check(name: str, pool: Pool, machine: Machine) -> AsyncIterator[Findin
         return
     words = slurm_commands.complaint(result.stderr or result.stdout)
     words = re.sub(r'allocation failure: |^sbatch: |; Try "sbatch --help.*', "", words)
+    is_drained = any(_DRAINED in finding.text for finding in found)
+    if is_drained and re.search(r"node (configuration is )?not available", words):
+        return  # only the test refuses this; a real request waits for the nodes
     if not known and re.search(r"configuration (file|source)", words):
         fix = "load Slurm there, or export SLURM_CONF"
         yield failure(f"backends.{pool.backend}.prologue", f"sbatch does not work: {words}", fix)
@@ -67,10 +71,14 @@ async def check(name: str, pool: Pool, machine: Machine) -> AsyncIterator[Findin
         yield level(f"pools.{name}.slurm", f"sbatch takes no request now: {words}", fix)
 
 
+def _in_args(pool: Pool, long: str, short: str) -> str:
+    values = re.findall(rf"(?:^| )(?:{long}[= ]|{short} ?)(\S+)", " ".join(pool.slurm.args))
+    return "".join(values[-1:])
+
+
 def _judge(key: str, pool: Pool, known: dict[str, Partition], granted: str) -> Iterator[Finding]:
     """`granted` is sbatch's choice, which a site's plugin may make in place of the default."""
-    in_args = re.findall(r"(?:^| )(?:--partition[= ]|-p ?)(\S+)", " ".join(pool.slurm.args))
-    chosen = in_args[-1] if in_args else pool.slurm.partition or granted
+    chosen = _in_args(pool, "--partition", "-p") or pool.slurm.partition or granted
     names = chosen.split(",") if chosen else [p.name for p in known.values() if p.is_default]
     for name in names:
         if known and name not in known:
@@ -89,13 +97,15 @@ def _obstacles(key: str, pool: Pool, partition: Partition) -> Iterator[Finding]:
         text = f"{title} is {partition.state}, so nothing starts there"
         yield failure(f"{key}.slurm.partition", text, f"{elsewhere}, or wait until it is up")
     if math.ceil(pool.lifetime / 60) * 60 > partition.limit:
-        setting, most = "max_lifetime", partition.limit
-        if not pool.max_lifetime:
-            setting, most = "job_timeout", partition.limit - (pool.lifetime - pool.job_timeout)
+        setting = "max_lifetime" if pool.max_lifetime else "job_timeout"
+        overhead = pool.model_copy(update={"max_lifetime": None}).lifetime - pool.job_timeout
+        most = partition.limit - overhead
+        changes = [f'max_lifetime = "{span(partition.limit)}"'] if pool.max_lifetime else []
+        changes += [f'job_timeout = "{span(most)}"'] if pool.job_timeout > most else []
         text = f"an allocation needs {span(pool.lifetime)}, and {title} allows"
-        fix = f'set {setting} = "{span(most)}" or less, or {elsewhere}' if most >= 60 else elsewhere
+        fix = f"set {' and '.join(changes)} or less, or {elsewhere}" if most >= 60 else elsewhere
         # A QOS can lift the partition's limit, and then sbatch's own test passes.
-        level = warning if pool.slurm.qos else failure
+        level = warning if pool.slurm.qos or _in_args(pool, "--qos", "-q") else failure
         yield level(f"{key}.{setting}", f"{text} {span(partition.limit)}", fix)
     if (pool.slurm.cpus or 0) > (cpus := max(node.cpus for node in partition.nodes)):
         text = f"no node of {title} has {pool.slurm.cpus} CPUs"
@@ -114,5 +124,5 @@ def _obstacles(key: str, pool: Pool, partition: Partition) -> Iterator[Finding]:
         text = f"no node of {title} has {count} {gpu_type + ' ' if gpu_type else ''}GPUs"
         yield failure(f"{key}.gpus", text, f"set gpus = {most} or less")
     elif not any(node.in_service and node.count(gpu_type) >= count for node in partition.nodes):
-        text = f"every node of {title} that would do is down or drained"
+        text = f"every node of {title} that would do {_DRAINED}"
         yield warning(f"{key}.slurm.partition", text, f"{elsewhere}, or see why with: sinfo -R")

@@ -11,7 +11,7 @@ from collections.abc import AsyncIterator, Awaitable, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
-from runnerd.config.backends import TpuBackend
+from runnerd.config.backends import HostsBackend, TpuBackend
 from runnerd.config.settings import Config
 from runnerd.daemon.stock import Stock
 from runnerd.github.client import Client
@@ -107,11 +107,12 @@ def _sections(bench: Bench, client: Client) -> dict[str, _Checks]:
             checks.append(check_machines.tpu(name, own))
         sections[f"Backend {name}"] = [timed(f"backends.{name}", check) for check in checks]
     for name, pool in config.pools.items():
-        sections[f"Pool {name}"] = [
-            timed(f"pools.{name}", check_machines.pool(config, name, host, machine))
-            for host, machine in bench.backends[pool.backend].machines.items()
-            if host in config.places_of(pool)
-        ]
+        own, every = config.backends[pool.backend], bench.backends[pool.backend].machines
+        machines = {host: every[host] for host in every if host in config.places_of(pool)}
+        checks = [check_machines.pool(config, name, *each) for each in machines.items()]
+        if isinstance(own, HostsBackend) and pool.gpus:
+            checks.append(check_machines.hosts_gpus(f"pools.{name}.gpus", pool, own, machines))
+        sections[f"Pool {name}"] = [timed(f"pools.{name}", check) for check in checks]
     return sections
 
 

@@ -130,26 +130,38 @@ class Trial:
             raise _Over(failure(self._key, text, "try again with a longer --timeout")) from None
         self._change(finished=True, node=report.node)
         self.findings += verdicts.of_report(self._config, self._name, report)
+        if report.verdicts:
+            self.findings += verdicts.untested(self._config, self._name)
 
     def _change(self, **changes: Any) -> None:
         self._allocation = replace(self._allocation, **changes)
 
     async def _place(self, settings: HostsBackend) -> None:
         """On the first host that has room. GPUs that are in use are left alone."""
-        pool = self._pool
+        pool, key = self._pool, f"{self._key}.gpus"
+        problems, is_busy = [], False
         for host in self._config.places_of(pool) if pool.gpus else ():
             machine = self._backend.machines[host]
             inventory = await machine.inventory(settings.probe_timeout, settings.idle_gpu_mib)
+            if inventory.problem:
+                problems.append(f"{check_machines.title(host)}: {inventory.problem}")
+                continue
             gpus = check_machines.offered(settings, host, pool, inventory.gpus)
-            free = [gpu.id for gpu in gpus if not gpu.holder and not gpu.fault]
+            idle = [gpu for gpu in gpus if not gpu.holder and not gpu.fault]
+            free = [gpu.id for gpu in check_machines.usable_together(pool, idle)]
             count = len(gpus) if pool.gpus == "all" else pool.gpus
             if 0 < count <= len(free):  # the last, as a daemon takes the first
                 leases = tuple(free[-count:])
                 self._change(host=host, gpus=count, leases=leases, whole_host=pool.gpus == "all")
                 return
-        if pool.gpus:
+            is_busy = is_busy or any(gpu.holder for gpu in gpus)
+        self.findings += [failure(key, text, check_machines.MEND_DRIVER) for text in problems]
+        if is_busy:
             text = "nothing was launched, as its GPUs are in use"
-            raise _Over(warning(f"{self._key}.gpus", text, "try again when they are free"))
+            raise _Over(warning(key, text, "try again when they are free"))
+        if pool.gpus:
+            text = "nothing was launched, as no host has enough GPUs that work"
+            raise _Over(warning(key, text, "try again when they are mended"))
 
     async def _open_mailbox(self) -> None:
         machine, stock = self._machine, self._bench.stock

@@ -1,9 +1,11 @@
 """Turning what happened in a trial into findings, each with its key and its fix."""
 
+from collections.abc import Iterator
+
 from runnerd.agent import messages
 from runnerd.config.github import GitHub
 from runnerd.config.settings import Config
-from runnerd.onboarding.findings import Finding, failure, from_error, ok, warning
+from runnerd.onboarding.findings import Finding, failure, from_error, ok, skipped, warning
 
 # What a runner of github.com calls beside the API: for jobs, their logs, and actions.
 _SERVICES = (
@@ -29,6 +31,17 @@ def of_report(config: Config, name: str, report: messages.Report) -> list[Findin
     if not report.verdicts:
         return [of_error(config, name, report.reason)]
     return [_of_verdict(config, name, verdict) for verdict in report.verdicts]
+
+
+def untested(config: Config, name: str) -> Iterator[Finding]:
+    """What a trial that passed could be taken to prove, and does not."""
+    pool = config.pools[name]
+    if pool.job_containers:
+        text = "no image of a job was started, and no GPU was tested in one"
+        yield skipped(f"pools.{name}.job_containers", text, "try it with a job")
+    if pool.slurm.args_ask_for_gpus and not pool.gpus:
+        text = "GPUs that are asked for here are not tested"
+        yield skipped(f"pools.{name}.slurm.args", text, "ask with gpus and slurm.gpu_type instead")
 
 
 def _of_verdict(config: Config, name: str, verdict: messages.Verdict) -> Finding:
@@ -64,6 +77,7 @@ def of_error(config: Config, name: str, text: str) -> Finding:
     image = f"{own}.{'job_containers.images' if pool.job_containers else 'container.image'}"
     causes = {
         " hook ": (f"{own}.hooks", "correct the hook"),
+        "sbatch gave no clear answer": (f"{own}.slurm", "try again"),
         "sbatch": (f"{own}.slurm", "change what the pool asks for"),
         "cannot pull": (image, "correct its name, or log in to its registry"),
         "the image": (image, "put it where the nodes see it"),

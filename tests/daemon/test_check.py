@@ -2,6 +2,7 @@
 
 import asyncio
 import signal
+import socket
 import ssl
 import sys
 
@@ -9,6 +10,8 @@ import pytest
 
 from runnerd.agent import messages, reach
 from runnerd.agent.mailbox import Mailbox
+from runnerd.config.load import load
+from runnerd.onboarding import check_github, check_machines, verdicts
 from runnerd.standin.server import Fault
 from tests.harness import LOCAL_POOL, REPOSITORY, processes_of
 from tests.onboarding import Pty, flat
@@ -106,7 +109,8 @@ async def test_launch_beside_a_daemon_takes_only_a_free_gpu(runnerd, gate, tmp_p
         "whole": {**LOCAL_POOL, "labels": "whole", "gpus": "all"},
         "proxied": {**LOCAL_POOL, "labels": "p", "proxy": f"me:pw@127.0.0.1:{parts.free_port()}"},
     }
-    await runnerd.start(backends={"local": backend}, pools=pools)
+    metrics = {"listen": f"127.0.0.1:{parts.free_port()}"}
+    await runnerd.start(backends={"local": backend}, pools=pools, metrics=metrics)
     job = runnerd.queue(gate.step)
     await runnerd.until(gate.reached)
     status, out, _ = await runnerd.command("check", "--launch")
@@ -116,7 +120,7 @@ async def test_launch_beside_a_daemon_takes_only_a_free_gpu(runnerd, gate, tmp_p
         "warn pools.whole.gpus: nothing was launched, as its GPUs are in use",
         "FAIL pools.proxied.proxy: cannot reach",
     )
-    assert status == 1 and "pw@" not in out
+    assert status == 1 and "pw@" not in out and "metrics.listen" not in out
     gate.open()
     await runnerd.finish(job)
     assert len(runnerd.world.registered) == 1 and "-check" not in runnerd.log
@@ -226,3 +230,58 @@ def test_no_part_of_a_proxy_is_repeated(password):
     verdict = reach.attempt("https://ghe.invalid", env, "")
     assert verdict.outcome == messages.FAILED
     assert not any(part in verdict.text for part in ("localhost", "s3cr", "127."))
+
+
+async def test_taken_port_missing_downloads_and_untestable_permission_are_told(runnerd, github):
+    github.faults.append(Fault("runners/downloads", status=404, times=9, message="Not Found"))
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        metrics = {"listen": f"127.0.0.1:{taken.getsockname()[1]}"}
+        runnerd.configure({"box": {**LOCAL_POOL, "rerun_preempted": 1}}, metrics=metrics)
+        _, out, _ = await runnerd.command("check")
+    assert_says(
+        out,
+        "FAIL metrics.listen: cannot listen",
+        "FAIL backends.local.runner_dir: GitHub does not list",
+        'skip pools.box.rerun_preempted: it needs "Actions: write"',
+    )
+
+
+def test_disabled_repositories_are_left_out():
+    body = [{"full_name": f"a/{n}", "private": True, "disabled": bool(n)} for n in (0, 1)]
+    assert check_github._listed(body) == [("a/0", False)]
+
+
+async def test_driver_that_fails_at_launch_is_not_called_busy(runnerd, tmp_path):
+    tool = NvidiaSmi(tmp_path / "tools", 1)
+    once = tmp_path / "nvidia-smi"
+    once.write_text(
+        f"#!/bin/sh\n[ -e {once}.used ] && echo driver gone >&2 && exit 9\n"
+        f'case "$*" in *compute-apps*) touch {once}.used;; esac\n'
+        f'exec {tool.directory}/nvidia-smi "$@"\n'
+    )
+    once.chmod(0o755)
+    backend = {**LOCAL, "prologue": f"PATH={tmp_path}:$PATH"}
+    runnerd.configure({"box": {**LOCAL_POOL, "gpus": 1}}, backends={"local": backend})
+    _, out, _ = await runnerd.command("check", "--launch")
+    assert_says(out.partition("Launch of box")[2], "FAIL pools.box.gpus:", "driver gone")
+    assert "in use" not in flat(out)
+
+
+async def test_several_gpus_are_whole_and_of_one_vendor(runnerd):
+    runnerd.configure({"box": {**LOCAL_POOL, "gpus": 2}}, backends={"local": LOCAL})
+    config = load(runnerd.config)
+    kinds = [("0", "nvidia"), ("1", "nvidia"), ("2:0", "nvidia"), ("0", "amd")]
+    gpus = [messages.Gpu(vendor + number, number, vendor, "", "") for number, vendor in kinds]
+    offered = check_machines.offered(config.backends["local"], "local", config.pools["box"], gpus)
+    assert check_machines.usable_together(config.pools["box"], offered) == gpus[:2]
+
+
+async def test_launch_owns_up_to_what_it_leaves_out_and_to_a_timeout(runnerd):
+    pool = {**LOCAL_POOL, "backend": "cluster", "slurm": {"args": ["--gpus=1"]}}
+    pool["job_containers"] = {"engine": "apptainer"}
+    runnerd.configure({"a": pool}, backends={"cluster": {"type": "slurm"}})
+    config = load(runnerd.config)
+    keys = [finding.key for finding in verdicts.untested(config, "a")]
+    assert keys == ["pools.a.job_containers", "pools.a.slurm.args"]
+    error = "sbatch gave no clear answer: Socket timed out on send/recv operation"
+    assert verdicts.of_error(config, "a", error).fix == "try again"

@@ -6,11 +6,12 @@ import tomllib
 
 import pytest
 
-from tests.harness import REPOSITORY
+from tests.harness import LOCAL_POOL, REPOSITORY
 from tests.onboarding import Pty, flat
 from tests.real.site import GPU
 from tests.real.test_tpu import TPU, cloud  # noqa: F401
 from tests.testbed import engines, parts
+from tests.testbed.gpu_tools import NvidiaSmi
 from tests.testbed.parts import SYSTEM_PATH
 
 PIPES = dict.fromkeys(("stdout", "stderr"), asyncio.subprocess.PIPE)
@@ -87,6 +88,8 @@ async def test_check_names_what_slurm_would_refuse_or_never_start(runnerd, site,
     configure(
         site,
         long=pool("a", {"partition": "short"}),
+        life=pool("h", {"partition": "short"}, max_lifetime="8h"),
+        qos=pool("i", {"partition": "short", "args": ["--qos=long"]}),
         down=pool("b", {}),
         kind=pool("c", {"partition": "preempt", "gpu_type": "h100"}, gpus=1),
         many=pool("d", {"partition": "preempt", "gpu_type": "a100"}, gpus=5),
@@ -106,7 +109,9 @@ async def test_check_names_what_slurm_would_refuse_or_never_start(runnerd, site,
         "did you mean cpu?",
         "pools.memory.slurm.memory: no node of partition cpu has 9T",
         "pools.option.slurm.args: sbatch refuses",
-        "7 failures",
+        'Fix: set max_lifetime = "30m" and job_timeout = "17m" or less',
+        "warn pools.qos.job_timeout: an allocation needs",
+        "9 failures",
     ):
         assert expected in flat(out)
     assert not leftovers(site)
@@ -184,3 +189,25 @@ async def test_launch_on_a_tpu_vm_is_left_alone_by_a_daemon_and_deletes_the_vm(
     status, out, _ = await check
     assert (status, "runner 1 starts" in out) == (0, True), out
     assert len(cloud.made()) == 1 and not cloud.left()
+
+
+async def test_drained_nodes_are_a_warning(runnerd, site, cluster):
+    configure(site)
+    cluster("scontrol", "update", "NodeName=amd", "State=DRAIN", "Reason=test")
+    try:
+        status, out, _ = await runnerd.command("check")
+    finally:
+        cluster("scontrol", "update", "NodeName=amd", "State=RESUME")
+    assert (status, "is down or drained" in flat(out)) == (0, True), out
+
+
+async def test_small_host_fails_a_pool_only_if_no_other_fits(runnerd, box, tmp_path):
+    tool = NvidiaSmi(tmp_path / "tools", 4)
+    lab = {"type": "hosts", "hosts": ["local", {"ssh": "box", "gpus": [3]}]}
+    lab |= {"ssh_config": box.config, "work_dir": runnerd.work_dir}
+    lab["prologue"] = f"PATH={tool.directory}:$PATH"
+    pools = {f"g{n}": {**LOCAL_POOL, "backend": "lab", "gpus": n} for n in (2, 8)}
+    runnerd.configure(pools, backends={"lab": lab})
+    _, out, _ = await runnerd.command("check")
+    assert "warn pools.g2.gpus: box offers 1" in flat(out) and "FAIL pools.g2" not in flat(out)
+    assert "FAIL pools.g8.gpus: box offers 1" in flat(out)
