@@ -139,7 +139,9 @@ def parse_remote(address: str) -> Remote | None:
         return None
     if not remote or "/" not in remote.repository or _OTHER_FORGES.search(remote.url):
         return None
-    return remote
+    # Only other forges have longer paths.
+    whole = address.lower().rstrip("/").removesuffix(".git")
+    return remote if whole.endswith(remote.repository) else None
 
 
 def _remote() -> Remote | None:

@@ -147,6 +147,7 @@ async def test_running_unconfined_takes_a_yes_and_the_end_of_input_writes_nothin
         ("git@github.com-ghe:acme/solver", "https://ghe.example.test"),
         ("git@github.home:acme/solver", "https://github.com"),
         ("git@gitlab.example.test:acme/solver.git", None),
+        ("https://git.example.test/scm/acme/solver.git", None),
         ("/srv/git/solver.git", None),
         ("../acme/solver", None),
     ],
