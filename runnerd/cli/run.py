@@ -1,5 +1,6 @@
 """`runnerd run`."""
 
+import contextlib
 import os
 from enum import StrEnum
 from pathlib import Path
@@ -72,7 +73,9 @@ def run(
             "write a config with a container to prevent that"
         )
     try:
-        asyncio.run(serve(settings, seconds, lambda: _load(path, scope)))
+        with contextlib.ExitStack() as stack:
+            stack.callback(logs.flush)  # so that an error is the last line
+            asyncio.run(serve(settings, seconds, lambda: _load(path, scope)))
     except StoreError as error:
         fail(str(error))
     structlog.get_logger().info("runnerd has stopped; running jobs go on")

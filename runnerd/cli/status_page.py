@@ -7,7 +7,7 @@ from datetime import datetime
 from typing import Any
 
 from runnerd.cli.page import Page, Row
-from runnerd.text import span
+from runnerd.text import counted, span
 
 Item = dict[str, Any]
 
@@ -65,14 +65,14 @@ def _concerns(status: Item, jobs: list[Item]) -> Iterator[str]:
             yield f"GPU {gpu['index']} of {host['name']} is quarantined: {gpu['reason']}"
     stuck = Counter(job["reason"] for job in jobs if job.get("needs_attention"))
     for reason, count in stuck.most_common(5):
-        yield f"{_count(count, 'job')} stuck: {reason}"
+        yield f"{counted(count, 'job')} stuck: {reason}"
 
 
 def _summary(status: Item, jobs: list[Item]) -> str:
     running = sum(job["state"] == "in_progress" for job in jobs)
     gpus = sum(pool.get("gpus", 0) for pool in status["pools"])
-    work = f"{_count(running, 'job')} running, {len(jobs) - running} waiting"
-    in_use = f", {_count(gpus, 'GPU')} in use" * (gpus > 0)
+    work = f"{counted(running, 'job')} running, {len(jobs) - running} waiting"
+    in_use = f", {counted(gpus, 'GPU')} in use" * (gpus > 0)
     return (work if jobs else "No job is waiting or running") + in_use + "."
 
 
@@ -82,7 +82,9 @@ def _footer(status: Item, foreign: int) -> str:
         reset = _moment(quota["reset_at"])[-5:]
         parts.append(f"API quota: {quota['remaining']} of {quota['limit']} left until {reset}.")
     if foreign:
-        parts.append(f"{_count(foreign, 'job')} for GitHub's own runners left out; --json has all.")
+        parts.append(
+            f"{counted(foreign, 'job')} for GitHub's own runners left out; --json has all."
+        )
     return " ".join(parts)
 
 
@@ -150,10 +152,6 @@ def _allocation(item: Item, runner: Item | None) -> Row:
 def _rerun(item: Item) -> Row:
     cells = [str(item["run_id"]), item["state"], _age(item["created_at"]), item["repository"]]
     return Row(cells, "; ".join(filter(None, [item["job"], item["cause"], item["reason"]])))
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
 
 
 def _seconds(moment: str) -> float:

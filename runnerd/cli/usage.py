@@ -14,7 +14,7 @@ from runnerd.cli.common import ConfigOption, fail, state_dir_of
 from runnerd.config.durations import parse_duration
 from runnerd.config.locate import ConfigError
 from runnerd.daemon import control
-from runnerd.text import printable, span
+from runnerd.text import counted, printable, span
 
 EXAMPLES = ("runnerd usage --since 30d", "runnerd usage --by repository --csv >usage.csv")
 _COLUMNS = (
@@ -98,9 +98,7 @@ def _show(rows: list[dict[str, Any]], by: str, began: float) -> None:
         page.print()
         return
     jobs, held, busy = (sum(row[key] for row in rows) for key in ("jobs", *_COLUMNS[3:]))
-    page.say(
-        f"Since {since}: {jobs} job{'s' * (jobs != 1)}, {held:.2f} GPU-hours held, {busy:.2f} busy."
-    )
+    page.say(f"Since {since}: {counted(jobs, 'job')}, {held:.2f} GPU-hours held, {busy:.2f} busy.")
     full, empty = "█░" if page.is_unicode else "#."
     scale = _BAR / (max(row["gpu_hours_held"] for row in rows) or 1)
 

@@ -11,6 +11,7 @@ from pathlib import Path
 import structlog
 
 from runnerd.config.settings import Config
+from runnerd.daemon import logs
 from runnerd.store import history, owner
 from runnerd.store.records import Store
 
@@ -52,6 +53,7 @@ async def _keep_beating(home: Home) -> None:
         with contextlib.suppress(OSError, ValueError):  # we stop acting by ourselves if that lasts
             if not await asyncio.to_thread(home.ownership.beat):
                 log.error("another daemon has taken over state_dir, or it was removed; stopping")
+                logs.flush()
                 os._exit(1)  # even closing the database would write to it
         if not was_certain:
             home.on_regained()

@@ -1,9 +1,13 @@
 """Logs on stderr: for people, or as JSON lines."""
 
+import atexit
 import contextlib
+import functools
 import logging
 import os
+import queue
 import sys
+import threading
 import warnings
 
 import structlog
@@ -11,13 +15,49 @@ from structlog.typing import EventDict, Processor, WrappedLogger
 
 from runnerd.text import printable
 
+_BACKLOG = 10_000  # lines; beyond that they are dropped
+_FLUSH_TIMEOUT = 2
+
 
 class _Stderr:
+    """Writes from a thread, since stderr may be a full pipe or a file on a hung mount."""
+
+    def __init__(self) -> None:
+        self._lines: queue.Queue[bytes | threading.Event] = queue.Queue(_BACKLOG)
+        threading.Thread(target=self._write_forever, name="log", daemon=True).start()
+        atexit.register(self.flush_soon)
+
+    def write(self, text: str) -> None:
+        with contextlib.suppress(queue.Full):
+            self._lines.put_nowait(text.encode(errors="backslashreplace"))
+
     def msg(self, line: str) -> None:
-        with contextlib.suppress(OSError):  # a full disk must not stop what is being logged
-            os.write(sys.stderr.fileno(), f"{line}\n".encode(errors="backslashreplace"))
+        self.write(f"{line}\n")
 
     debug = info = warning = error = critical = msg
+
+    def flush_soon(self) -> None:
+        written = threading.Event()
+        with contextlib.suppress(queue.Full):
+            self._lines.put_nowait(written)
+            written.wait(_FLUSH_TIMEOUT)
+
+    def _write_forever(self) -> None:
+        while True:
+            item = self._lines.get()
+            if isinstance(item, threading.Event):
+                item.set()
+                continue
+            with contextlib.suppress(OSError):  # a full disk must not stop what is being logged
+                os.write(2, item)
+
+
+_stderr = functools.cache(_Stderr)
+
+
+def flush() -> None:
+    """Before the process ends abruptly, or prints something of its own."""
+    _stderr().flush_soon()
 
 
 def configure(level: str = "info", as_json: bool = False) -> None:
@@ -42,11 +82,11 @@ def configure(level: str = "info", as_json: bool = False) -> None:
     structlog.configure(
         processors=[*shared, *render],
         wrapper_class=structlog.make_filtering_bound_logger(logging.getLevelName(level.upper())),
-        logger_factory=lambda *_: _Stderr(),
+        logger_factory=lambda *_: _stderr(),
     )
 
     # Libraries stay at WARNING whatever the level: their debug output can hold credentials.
-    handler = logging.StreamHandler()
+    handler = logging.StreamHandler(_stderr())
     handler.setFormatter(
         structlog.stdlib.ProcessorFormatter(
             foreign_pre_chain=shared,

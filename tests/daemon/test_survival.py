@@ -1,6 +1,7 @@
 """The daemon's own bad days, and keeping its secrets."""
 
 import contextlib
+import fcntl
 import json
 import os
 import resource
@@ -246,3 +247,13 @@ async def test_workflow_text_reaches_no_shell_and_no_path(runnerd, tmp_path):
     await runnerd.finish(runnerd.queue(name=name))
     assert not (tmp_path / "pwned").exists()
     assert runnerd.endings("runner") == ["its job succeeded"]
+
+
+async def test_log_that_nobody_reads_holds_up_no_job(runnerd):
+    runnerd.configure()
+    reader, writer = os.pipe()
+    os.write(writer, bytes(fcntl.fcntl(writer, fcntl.F_GETPIPE_SZ)))
+    runnerd.process = await runnerd.spawn("run", "--config", runnerd.config, stderr=writer)
+    await runnerd.finish(runnerd.queue())
+    assert await runnerd.stop() == 0
+    os.close(reader), os.close(writer)
