@@ -1,8 +1,8 @@
 """Memory and CPU, from /proc. Memory is the resident set, shared pages included.
 
 Idle: two daemons with a Slurm backend and default intervals are watched for 60 s, from 3 s after
-they start. The plain one polls and has a local link; the heaviest also has a webhook, and an
-asyncssh link to a real sshd. CPU is user and system time, and memory is read at the end; the
+they start. The plain one polls and has a local link; the heaviest also has a webhook, metrics and
+an asyncssh link to a real sshd. CPU is user and system time, and memory is read at the end; the
 relay, a process of its own, is in neither. `squeue` is a script that counts its calls.
 Floor: `bare.py`, an aiohttp server with nothing to do, over the same time.
 
@@ -17,7 +17,7 @@ import time
 from benchmarks import rig
 from benchmarks.table import Row
 from tests.harness import Gate
-from tests.testbed import sshd
+from tests.testbed import parts, sshd
 
 WINDOW = 60
 
@@ -38,7 +38,7 @@ async def measure_idle():
                 assert not problems, problems
     return [
         *_rows("Idle daemon, plain", figures[0], floor),
-        *_rows("Idle daemon, webhook and SSH", figures[1], floor),
+        *_rows("Idle daemon, heaviest", figures[1], floor),
         Row("Idle daemons: squeue calls", "", calls, None, "none", calls == 0),
     ]
 
@@ -53,6 +53,8 @@ async def _start(runnerd, webhook, **link):
     (runnerd.directory / "squeues").touch()
     backends = rig.stub_slurm(runnerd, squeue=f"echo >>{runnerd.directory}/squeues", **link)
     settings = {"backends": backends, "pools": {"box": rig.SLURM_POOL}}
+    if webhook:
+        settings["metrics"] = {"listen": f"127.0.0.1:{parts.free_port()}"}
     runnerd.configure(webhook=webhook, github={"poll_interval": None}, **settings)
     # With a webhook, the harness turns polling down.
     runnerd.config.write_text(runnerd.config.read_text().replace(', "poll_interval" = "1h"', ""))

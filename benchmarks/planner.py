@@ -1,10 +1,11 @@
 """One call of `plan`, with 10,000 queued jobs, 2,000 allocations and 50 pools.
 
-The jobs are spread over 20 repositories, in runs of ten. Three pools in five are on Slurm, and
-the others each have six hosts with eight GPUs. Pools share a label in pairs; a third of the jobs
-name that, and so have two pools to choose from. Of every ten allocations, five have a busy
-runner, one a starting one, one an idle one, one is ready, and two are pending. Each pool has 40
-and room for four more, so a pass makes some requests and gives a reason for every other job.
+The jobs come through the daemon's parser, and are spread over 20 repositories, in runs of ten.
+Three pools in five are on Slurm, and the others each have six hosts with eight GPUs. Pools share a
+label in pairs; a third of the jobs name that, and so have two pools to choose from. Of every ten
+allocations, five have a busy runner, one a starting one, one an idle one, one is ready, and two are
+pending. Each pool has 40 and room for four more, so a pass makes some requests and gives a reason
+for every other job.
 
 Floor: the same with a tenth of the jobs, allocations and pools.
 The figures are medians of 15 samples, taken in turn.
@@ -12,17 +13,18 @@ The figures are medians of 15 samples, taken in turn.
 
 import random
 import time
+from dataclasses import replace
+from datetime import UTC, datetime
 from statistics import median
 
 from benchmarks.table import Row
 from runnerd.config.load import build
+from runnerd.github.payloads import parse_job
 from runnerd.model import (
     Allocation,
     AllocationState,
     Gpu,
     Inventory,
-    Job,
-    JobState,
     Origin,
     Presence,
     Queue,
@@ -108,17 +110,16 @@ def _inventory(host):
 def _job(number, pools, chance):
     pool, run = chance.randrange(pools), number // 10
     label = f"pool{pool}" if number % 3 else f"pair{pool // 2}"
-    return Job(
-        id=number,
-        run_id=run,
-        repository=_REPOSITORIES[run % len(_REPOSITORIES)],
-        name=f"test {number}",
-        labels=frozenset(["self-hosted", label]),
-        state=JobState.QUEUED,
-        created_at=NOW - 600 + run / 2,
-        origin=Origin("push", fork=False),
-        changed_at=NOW - 1,
-    )
+    body = {
+        "id": number + 1,
+        "run_id": run + 1,
+        "name": f"test {number}",
+        "labels": ["self-hosted", label],
+        "status": "queued",
+        "created_at": datetime.fromtimestamp(NOW - 600 + run / 2, UTC),
+    }
+    job = parse_job(body, _REPOSITORIES[run % len(_REPOSITORIES)])
+    return replace(job, origin=Origin("push", fork=False), changed_at=NOW - 1)
 
 
 def _allocation(name, pool, number, state):

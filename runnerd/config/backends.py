@@ -108,6 +108,10 @@ class HostsBackend(BackendBase):
     def targets(self) -> dict[str, str]:
         return {host.ssh: host.ssh for host in self.hosts}
 
+    @cached_property
+    def by_name(self) -> dict[str, Host]:
+        return {host.ssh: host for host in self.hosts}
+
     @model_validator(mode="after")
     def _check_hosts(self) -> Self:
         if len(self.targets) < len(self.hosts):

@@ -1,5 +1,7 @@
 """Jobs and runs out of GitHub's JSON. A wrong shape raises ValueError."""
 
+import functools
+import sys
 from typing import Annotated, Any, NamedTuple
 
 from pydantic import AwareDatetime, BaseModel, Field
@@ -74,6 +76,12 @@ def parse_delivery(body: bytes) -> Delivery:
     return Delivery(_job(job, status, repository), delivery.deployment is not None)
 
 
+@functools.lru_cache(maxsize=1024)
+def _label_set(labels: tuple[str, ...]) -> frozenset[str]:
+    """Shared by the jobs of a matrix, so that each pass can tell them alike at a glance."""
+    return frozenset(label.lower() for label in labels)
+
+
 def _job(job: _Job, status: str, repository: str) -> Job:
     try:
         state = JobState(status)
@@ -84,9 +92,9 @@ def _job(job: _Job, status: str, repository: str) -> Job:
     return Job(
         id=job.id,
         run_id=job.run_id,
-        repository=repository,
+        repository=sys.intern(repository),
         name=job.name[:200],
-        labels=frozenset(label.lower() for label in job.labels),
+        labels=_label_set(tuple(job.labels)),
         state=state,
         created_at=created.timestamp() if created else 0.0,
         url=job.html_url or "",

@@ -135,7 +135,7 @@ class Capacity:
             return self._ask_anywhere(name, pool)
 
         misfits: dict[str, Misfit] = {}
-        hosts = [host for host in backend.hosts if not pool.hosts or host.ssh in pool.hosts]
+        hosts = [backend.by_name[host] for host in self._config.places_of(pool)]
         for host in sorted(hosts, key=lambda host: self._ledger.load[host.ssh]):
             reason = self._objection(name, pool, host.ssh)
             answer = Misfit(reason) if reason else self._ledger.fit(pool, host)

@@ -3,18 +3,19 @@
 from runnerd.model import CancelRun, Job, JobState, run_key
 from runnerd.planner.routing import Route
 from runnerd.planner.snapshot import Draft
-from runnerd.planner.turns import Demand
+from runnerd.planner.turns import Line
 from runnerd.text import span
 
 
-def report_overdue(draft: Draft, without_hardware: list[Demand]) -> None:
+def report_overdue(draft: Draft, without_hardware: list[Line]) -> None:
     snapshot = draft.snapshot
     pools = {name: pool for name, pool in snapshot.config.pools.items() if pool.wait_timeout}
     if not pools:
         return
     starting = {a.pool for a in snapshot.allocations.values() if a.running_at and not a.ready_at}
     cancelled: dict[int, CancelRun] = {}
-    for job, routes in without_hardware:
+    lines = dict.fromkeys(without_hardware)
+    for job, routes in ((job, line.routes) for line in lines for job in line.jobs):
         pool = pools.get(routes[0].pool)
         if pool and pool.wait_timeout and draft.has_come(job.changed_at + pool.wait_timeout):
             draft.plan.overdue[job.id] = f"it has waited over {span(pool.wait_timeout)}"

@@ -1,7 +1,9 @@
 """Matching queued jobs to supply, and acting on the difference."""
 
-from collections.abc import Callable, Collection, Sized
+from collections import deque
+from collections.abc import Callable, Mapping, Sized
 from operator import attrgetter
+from typing import Any
 
 from runnerd.model import (
     Allocation,
@@ -18,12 +20,13 @@ from runnerd.planner.routing import Route, Router
 from runnerd.planner.snapshot import Draft
 from runnerd.planner.spare import Spare
 from runnerd.planner.supply import Supply
-from runnerd.planner.turns import Demand, take_turns
+from runnerd.planner.turns import Line, take_turns
 
-# Takes supply for a job on one route, and answers with what the job now waits for.
-Claim = Callable[[Demand, Route], str | None]
+# Takes supply for a line's next job on one route, and answers with what the job now waits for.
+Claim = Callable[[Line, Route], str | None]
 # First choices go first, or a job would take what was requested for a choosier one.
 _CHOICES = (slice(1), slice(1, None))
+_QUEUED = JobState.QUEUED  # an enum's member is slow to look up
 
 
 class Matcher:
@@ -35,99 +38,118 @@ class Matcher:
         self._capacity = Capacity(draft)
         self._spare = Spare(draft, self._supply, self._router)
         self._reasons = draft.plan.reasons
-        self._spilling: list[Demand] = []
+        self._passed_over = PassedOver(draft)
+        self._spilling: list[Line] = []
         self._first_hope: dict[int, str] = {}  # what a spilling job waits for already
 
     def match(self) -> None:
-        waiting = take_turns(self._snapshot, self._demand())
         supply = self._supply
-        waiting = self._serve(waiting, self._claim_runner, supply.runners.values())
-        hardware: list[Sized] = [
-            *supply.ready.values(),
-            *supply.emptying.values(),
-            *supply.runners.values(),
-        ]
-        waiting = self._serve(waiting, self._claim_hardware, hardware)
+        turns = take_turns(self._snapshot, self._demand())
+        turns = self._serve(turns, self._claim_runner, supply.runners)
+        turns = self._serve(
+            turns, self._claim_hardware, supply.ready, supply.emptying, supply.runners
+        )
+        deadlines.report_overdue(self._draft, turns)
         # What is pending comes last, so whichever of a job's requests is ready first wins.
-        without_hardware = waiting
-        unserved: list[Demand] = []
-        while waiting:
-            waiting = self._serve(waiting, self._claim_pending, supply.pending.values())
-            unserved += waiting
-            waiting, self._spilling = self._spilling, []
+        unserved: list[Line] = []
+        while turns:
+            unserved += self._serve(turns, self._claim_pending, supply.pending)
+            turns, self._spilling = self._spilling, []
         self._request(unserved)
         for job_id, reason in self._first_hope.items():
             self._reasons[job_id] = f"{reason}; {self._reasons[job_id]}"
-        warmth.keep_warm(self._draft, self._supply, self._capacity)
+        warmth.keep_warm(self._draft, supply, self._capacity)
         self._spare.settle()
-        deadlines.report_overdue(self._draft, without_hardware)
 
-    def _demand(self) -> list[Demand]:
-        demand, just_busy = [], self._supply.just_busy
-        passed_over = PassedOver(self._draft)
+    def _demand(self) -> list[Line]:
+        turns = []
+        lines: dict[tuple[object, ...], tuple[Line, bool]] = {}
         jobs = sorted(self._snapshot.jobs, key=attrgetter("id"))
         jobs.sort(key=attrgetter("created_at"))
         for job in jobs:
-            if job.state is JobState.QUEUED:
-                routes, reason, is_foreign = self._router.route(job)
-                if reason := reason or passed_over.reason(job, routes):
-                    self._reasons[job.id] = reason
-                    self._spare.keep_place(routes)
-                    if is_foreign:
-                        self._draft.plan.foreign.add(job.id)
-                    elif job.origin:
-                        self._draft.plan.unserved.add(job.id)
-                elif just_busy and (reason := self._claim_job_taken(job, routes)):
-                    self._reasons[job.id] = reason
-                else:
-                    demand.append((job, routes))
-            elif job.state is JobState.WAITING:
-                self._reasons[job.id] = "GitHub holds it, for an approval or a concurrency limit"
-                if self._router.route(job).is_foreign:
-                    self._draft.plan.foreign.add(job.id)
-            elif job.state is JobState.COMPLETED and not job.runner:
-                self._spare.note_cancelled(job)
-        return demand
-
-    def _serve(self, waiting: list[Demand], claim: Claim, lines: Collection[Sized]) -> list[Demand]:
-        """Returns the jobs that got nothing out of those lines of supply."""
-        for choices in _CHOICES:
-            if not any(lines):
-                break
-            left = []
-            exhausted: set[int] = set()  # by identity: the jobs of a matrix share their routes
-            for demand in waiting:
-                if id(demand[1]) in exhausted:
-                    left.append(demand)
+            if job.state is not _QUEUED:
+                self._note_unqueued(job)
+                continue
+            key = (job.repository, job.labels, job.origin)
+            if (known := lines.get(key)) is None:
+                line = Line(job.repository, self._router.route(job).routes)
+                known = lines[key] = line, self._needs_a_look(line.routes)
+            line, needs_a_look = known
+            if needs_a_look:
+                is_demand = self._is_demand(job, line.routes)
+                if not self._needs_a_look(line.routes):
+                    lines[key] = line, False
+                if not is_demand:
                     continue
-                job, routes = demand
-                for route in routes[choices]:
-                    if reason := claim(demand, route):
-                        self._reasons[job.id] = reason
+            line.jobs.append(job)
+            turns.append(line)
+        return turns
+
+    def _note_unqueued(self, job: Job) -> None:
+        if job.state is JobState.WAITING:
+            self._reasons[job.id] = "GitHub holds it, for an approval or a concurrency limit"
+            if self._router.route(job).is_foreign:
+                self._draft.plan.foreign.add(job.id)
+        elif job.state is JobState.COMPLETED and not job.runner:
+            self._spare.note_cancelled(job)
+
+    def _needs_a_look(self, routes: tuple[Route, ...]) -> bool:
+        """Whether a job with these routes might be no demand."""
+        is_contested = not self._supply.just_busy.keys().isdisjoint(routes)
+        return not routes or is_contested or self._passed_over.concerns(routes)
+
+    def _is_demand(self, job: Job, routes: tuple[Route, ...]) -> bool:
+        if not routes:
+            _, reason, is_foreign = self._router.route(job)
+            if is_foreign:
+                self._draft.plan.foreign.add(job.id)
+            elif job.origin:
+                self._draft.plan.unserved.add(job.id)
+        elif reason := self._passed_over.reason(job, routes):
+            self._spare.keep_place(routes)
+            self._draft.plan.unserved.add(job.id)
+        elif not (reason := self._claim_job_taken(job, routes)):
+            return True
+        self._reasons[job.id] = reason
+        return False
+
+    def _serve(self, turns: list[Line], claim: Claim, *supply: Mapping[Any, Sized]) -> list[Line]:
+        """Returns the turns that got nothing out of that supply."""
+        for choices in _CHOICES:
+            if not any(any(kind.values()) for kind in supply):
+                break
+            left: list[Line] = []
+            exhausted: set[Line] = set()
+            for line in turns:
+                if line in exhausted:
+                    left.append(line)
+                    continue
+                for route in line.routes[choices]:
+                    if reason := claim(line, route):
+                        self._reasons[line.jobs.popleft().id] = reason
                         break
                 else:
-                    exhausted.add(id(routes))
-                    left.append(demand)
-            waiting = left
-        return waiting
+                    exhausted.add(line)
+                    left.append(line)
+            turns = left
+        return turns
 
     def _claim_job_taken(self, job: Job, routes: tuple[Route, ...]) -> str:
         for route in routes:
-            by_run = self._supply.just_busy.get(route)
-            if runners := by_run and (by_run.get(job.run_id) or by_run.get(None)):
-                return f"runner {runners.pop().name} has just taken a job, perhaps this one"
+            if runner := self._supply.take_just_busy(route, job.run_id):
+                return f"runner {runner.name} has just taken a job, perhaps this one"
         return ""
 
-    def _claim_runner(self, demand: Demand, route: Route) -> str | None:
+    def _claim_runner(self, line: Line, route: Route) -> str | None:
         if runners := self._supply.runners.get(route):
             runner = runners.popleft()
-            self._spare.keep_place(demand[1])
+            self._spare.keep_place(line.routes)
             return f"runner {runner.name} is {runner.state}"
         return None
 
-    def _claim_hardware(self, demand: Demand, route: Route) -> str | None:
-        if reason := self._take_hardware(demand[0], route):
-            self._spare.keep_place(demand[1])
+    def _claim_hardware(self, line: Line, route: Route) -> str | None:
+        if reason := self._take_hardware(line.jobs[0], route):
+            self._spare.keep_place(line.routes)
         return reason
 
     def _take_hardware(self, job: Job, route: Route) -> str | None:
@@ -149,27 +171,26 @@ class Matcher:
             return f"allocation {runner.allocation} is changing runners"
         return None
 
-    def _claim_pending(self, demand: Demand, route: Route) -> str | None:
+    def _claim_pending(self, line: Line, route: Route) -> str | None:
         if not self._supply.pending[route.pool]:
             return None
         allocation = self._supply.pending[route.pool].popleft()
         reason = _describe(allocation)
         if patience := self._snapshot.config.pools[route.pool].spill_after:
-            job, routes = demand
-            others = tuple(other for other in routes if other.pool != route.pool)
+            job = line.jobs[0]
+            others = tuple(other for other in line.routes if other.pool != route.pool)
             if others and self._draft.has_come(allocation.created_at + patience):
-                self._spilling.append((job, others))
+                self._spilling.append(Line(line.repository, others, deque([job])))
                 self._first_hope.setdefault(job.id, reason)
         return reason
 
-    def _request(self, waiting: list[Demand]) -> None:
+    def _request(self, turns: list[Line]) -> None:
         obstacles: dict[Route, Obstacle] = {}  # nothing frees up within a pass
-        hopeless: dict[int, str] = {}
-        for job, routes in waiting:
-            if reason := hopeless.get(id(routes)):
-                self._reasons[job.id] = reason
+        for line in turns:
+            if not line.jobs:
                 continue
-            for route in routes:
+            job = line.jobs.popleft()
+            for route in line.routes:
                 answer = obstacles.get(route) or self._capacity.reserve(route)
                 if isinstance(answer, Obstacle):
                     obstacles[route] = answer
@@ -179,10 +200,16 @@ class Matcher:
                 self._reasons[job.id] = f"pool {route.pool} is requesting an allocation"
                 break
             else:
-                reason = "; ".join(dict.fromkeys(obstacles[route].reason for route in routes))
+                reason = "; ".join(
+                    dict.fromkeys([obstacles[route].reason for route in line.routes])
+                )
                 self._reasons[job.id] = reason
-                if not any(self._spare.make_room(job, r, obstacles[r]) for r in routes):
-                    hopeless[id(routes)] = reason
+                crowded = [route for route in line.routes if obstacles[route].is_in_the_way]
+                if not (
+                    crowded and any(self._spare.make_room(job, r, obstacles[r]) for r in crowded)
+                ):
+                    while line.jobs:  # the rest would fare no better
+                        self._reasons[line.jobs.popleft().id] = reason
 
 
 def _describe(allocation: Allocation) -> str:

@@ -23,12 +23,14 @@ class PassedOver:
             allocation = snapshot.allocations.get(runner.allocation)
             queue = snapshot.queues.get(runner.scope)
             in_sight = allocation is not None and allocation.presence is Presence.PRESENT
-            if (
-                allocation and in_sight and queue and not queue.unreadable
-            ):  # or an outage explains it
+            is_outage = queue is None or queue.unreadable  # which would explain it
+            if allocation and in_sight and not is_outage:
                 idle = (runner.connected_at or 0, min(allocation.idle_timeout, _PATIENCE))
                 route = Route(runner.pool, runner.scope)
                 self._idle[route] = min(idle, self._idle.get(route, idle))
+
+    def concerns(self, routes: tuple[Route, ...]) -> bool:
+        return bool(self._held) or not self._idle.keys().isdisjoint(routes)
 
     def reason(self, job: Job, routes: tuple[Route, ...]) -> str:
         """Why the job is no demand, if so."""

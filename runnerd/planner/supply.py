@@ -67,6 +67,19 @@ class Supply:
             ) and not why_it_is_used_up(draft, allocation):
                 self.emptying[allocation.pool].append(allocation)
 
+    def take_just_busy(self, route: Route, run_id: int) -> Runner | None:
+        """One whose job is not known yet, and may be of that run."""
+        by_run = self.just_busy.get(route, {})
+        run = run_id if run_id in by_run else None
+        if run not in by_run:
+            return None
+        runner = by_run[run].pop()
+        if not by_run[run]:
+            del by_run[run]
+        if not by_run:
+            del self.just_busy[route]
+        return runner
+
     def may_have_idle_runner(self, pool: str) -> bool:
         return bool(self._with_idle_runners[pool])
 
