@@ -106,9 +106,7 @@ def _end_runner(draft: Draft, runner: Runner) -> None:
             draft.end(runner, Deregister(runner.name, closed))
     is_removed = runner.job_ended_at is not None and not runner.registered
     if allocation.own_machine and is_removed and runner.attempts >= _STOP_ATTEMPTS:
-        draft.end(
-            allocation, Release(allocation.name, "its job is over, and its VM does not answer")
-        )
+        draft.end(allocation, Release(allocation.name, "its job is over, and it does not answer"))
         return
     latest_start = runner.busy_at or runner.created_at + allocation.idle_timeout
     if draft.has_come(latest_start + allocation.job_timeout + _OVERDUE):

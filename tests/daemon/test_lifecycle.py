@@ -264,3 +264,15 @@ async def test_work_dir_that_others_can_write_to_is_refused(runnerd, tmp_path):
     await runnerd.start(backends={"local": backend})
     await runnerd.until(lambda: "chmod go-w" in str(runnerd.status("problems")))
     assert not os.listdir(tmp_path / "open")
+
+
+async def test_small_repository_gets_its_turn_amid_a_large_matrix(runnerd, gate):
+    scopes = {"scopes": [REPOSITORY, "acme/mesh"]}
+    await runnerd.start(github=scopes, pools={"box": LOCAL_POOL | {"max_runners": 1}})
+    matrix = [runnerd.queue(gate.step) for _ in range(4)]
+    await runnerd.until(gate.reached)
+    small = runnerd.queue(repository="acme/mesh")
+    await runnerd.until(lambda: len(runnerd.status("jobs")) == 5)
+    gate.open()
+    await runnerd.finish(small, *matrix)
+    assert runnerd.world.registered.index(small.runner) == 1
