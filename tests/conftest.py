@@ -1,4 +1,5 @@
 import os
+import signal
 import socket
 import tempfile
 from pathlib import Path
@@ -11,6 +12,9 @@ from tests.harness import NO_GOOGLE, REPOSITORY, Gate, Runnerd
 from tests.testbed import images, parts, slurm, sshd
 
 REPOSITORIES = [REPOSITORY, "acme/mesh", "labs/fft"]
+
+# A shell's background job ignores Ctrl-C, and would pass that on to the commands under test.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)

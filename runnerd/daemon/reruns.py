@@ -37,8 +37,9 @@ class Reruns:
             else:
                 by_run[loss.repository, loss.run_id].append(loss)
         for (repository, run_id), losses in by_run.items():
-            open_ = [loss for loss in losses if loss.is_open]
-            if open_ and all(loss.retry_at <= time.time() for loss in open_):
+            waiting = [loss for loss in losses if loss.state is LossState.WAITING]
+            is_due = waiting and all(loss.retry_at <= time.time() for loss in waiting)
+            if is_due or any(loss.state is LossState.ASKED for loss in losses):
                 try:
                     await self._settle(repository, run_id)
                 except (GitHubError, StoreError) as error:
@@ -51,10 +52,12 @@ class Reruns:
     async def _settle(self, repository: str, run_id: int) -> None:
         run = await self._runs.result(repository, run_id)
         for loss in self._of(run_id, LossState.ASKED):
-            took_effect = run.attempt > loss.attempt
-            self._store.put(
-                replace(loss, state=LossState.RERUN if took_effect else LossState.WAITING)
-            )
+            if run.attempt > loss.attempt:
+                self._change(loss.name, state=LossState.RERUN, reason="")
+            elif time.time() < loss.retry_at:
+                return
+            else:
+                self._change(loss.name, state=LossState.WAITING)
         earlier = self._of(run_id, LossState.RERUN)
         # GitHub can go on showing the old attempt for a moment.
         if not run.finished or any(loss.attempt >= run.attempt for loss in earlier):

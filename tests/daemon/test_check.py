@@ -213,15 +213,10 @@ async def test_socks_proxy_is_only_connected_to(runnerd):
 
     async with await asyncio.start_server(listen, "127.0.0.1") as server:
         socks = f"socks5://127.0.0.1:{server.sockets[0].getsockname()[1]}"
-        pools = {
-            "socks": {**LOCAL_POOL, "proxy": socks},
-            "bad": {**LOCAL_POOL, "labels": "bad", "proxy": "127.0.0.1:s3cr/et@127.0.0.1:1"},
-        }
-        runnerd.configure(pools)
-        _, out, err = await runnerd.command("check", "--launch")
-    assert_says(out, "warn pools.socks.proxy: the proxy takes", "FAIL pools.bad.proxy: the proxy's")
+        runnerd.configure({"socks": {**LOCAL_POOL, "proxy": socks}})
+        _, out, _ = await runnerd.command("check", "--launch")
+    assert_says(out, "warn pools.socks.proxy: the proxy takes")
     assert {received.get_nowait() for _ in range(received.qsize())} == {b""}
-    assert "s3cr" not in out + err
 
 
 @pytest.mark.parametrize("password", ["s3cr/et", "1/s3cr", "s3cr#et", "[s3cr", "s3cr"])
