@@ -6,10 +6,17 @@ from runnerd.standin.server import Fault
 from tests.harness import LOCAL_POOL, REPOSITORY
 
 
+async def start(runnerd, reruns):
+    backend = {"type": "hosts", "hosts": ["local"], "poll_interval": "200ms"}
+    pool = LOCAL_POOL | {"rerun_preempted": reruns}
+    await runnerd.start(backends={"local": backend}, pools={"box": pool})
+
+
 async def lose(runnerd, *jobs):
     """Their host dies, and GitHub gives up on them."""
-    names = lambda: {r["name"] for r in runnerd.status("runners") if r["job"]}  # noqa: E731
-    await runnerd.until(lambda: all(job.runner and job.runner.name in names() for job in jobs))
+    await runnerd.until(
+        lambda: {r["job"] for r in runnerd.status("runners")} >= {j.id for j in jobs}
+    )
     known = len(runnerd.status("reruns"))
     runnerd.kill_allocations()
     await runnerd.until(lambda: len(runnerd.status("reruns")) == known + len(jobs))
@@ -18,7 +25,7 @@ async def lose(runnerd, *jobs):
 
 
 async def test_job_is_rerun_at_most_so_often_across_restarts(runnerd, gate):
-    await runnerd.start(pools={"box": LOCAL_POOL | {"rerun_preempted": 1}})
+    await start(runnerd, reruns=1)
     run = runnerd.queue(gate.step).run
     runnerd.github.faults.append(Fault("POST .*/rerun", after=True))
     await lose(runnerd, *run.jobs)
@@ -33,7 +40,7 @@ async def test_job_is_rerun_at_most_so_often_across_restarts(runnerd, gate):
 
 
 async def test_lost_jobs_are_rerun_one_by_one_beside_one_that_failed_by_itself(runnerd, gate):
-    await runnerd.start(pools={"box": LOCAL_POOL | {"rerun_preempted": 3}})
+    await start(runnerd, reruns=3)
     run = runnerd.world.start_run(REPOSITORY)
     broken = runnerd.world.queue(run, "broken", ["box"], "exit 1")
     await runnerd.until(lambda: broken.conclusion and runnerd.endings("allocation"))
