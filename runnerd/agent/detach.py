@@ -21,7 +21,7 @@ _nursery = Nursery()
 def _launcher() -> List[str]:
     """A scope of the user's manager survives a logout, but only where lingering is on."""
     # Asked each time: when lingering is turned off, the manager may go with it.
-    if not os.path.exists("/var/lib/systemd/linger/" + user_name()):
+    if not lingers():
         return []
     launcher = _scope()
     if not launcher:
@@ -40,6 +40,10 @@ def _scope() -> List[str]:
     return []
 
 
+def lingers() -> bool:
+    return os.path.exists("/var/lib/systemd/linger/" + user_name())
+
+
 def user_name() -> str:
     try:
         return pwd.getpwuid(os.getuid()).pw_name
@@ -52,7 +56,9 @@ def start(mailbox: Mailbox, script: str, program: str) -> Tuple[int, Callable[[]
 
     `program` is given if the script would do no more than run that.
     """
-    started = _fork(mailbox, program) if program and not _launcher() else _run(mailbox, script)
+    launcher = _launcher()
+    can_fork = program and not launcher
+    started = _fork(mailbox, program) if can_fork else _run(mailbox, script, launcher)
     mailbox.record_process(started[0])
     return started
 
@@ -70,12 +76,11 @@ def _fork(mailbox: Mailbox, program: str) -> Tuple[int, Callable[[], object]]:
     return pid, wait
 
 
-def _run(mailbox: Mailbox, script: str) -> Tuple[int, Callable[[], object]]:
+def _run(mailbox: Mailbox, script: str, launcher: List[str]) -> Tuple[int, Callable[[], object]]:
     path = os.path.join(mailbox.path, "start.sh")
     with open(path, "w", encoding="utf-8") as file:
         file.write(script)
     with open(os.path.join(mailbox.path, LOG), "ab") as log:
-        launcher = _launcher()
         if launcher:  # so that systemctl tells which allocation this is
             launcher = [*launcher, "--description=runnerd " + os.path.basename(mailbox.path)]
         child = subprocess.Popen(

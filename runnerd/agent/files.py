@@ -30,7 +30,7 @@ def create(path: str, data: bytes) -> None:
 
 def try_writing(directory: str) -> None:
     """A quota can be spent on a filesystem that still shows free space."""
-    path = os.path.join(directory, "trial")
+    path = os.path.join(directory, ".runnerd-" + os.urandom(4).hex())
     try:
         create(path, bytes(1 << 20))
     except OSError as error:

@@ -14,6 +14,7 @@ from . import (
     docker,
     files,
     guard,
+    hooks,
     lease,
     messages,
     network,
@@ -21,6 +22,7 @@ from . import (
     root,
     shims,
 )
+from .mailbox import Mailbox
 
 # Where a container sees the runner's directories. Their own paths could give away the home.
 _MOUNT = "/runnerd"
@@ -76,11 +78,19 @@ def setting(
     return messages.Setting(spec, runner, directory, leased, cache_dir, host_env, hardware)
 
 
-def lay_out(setting: messages.Setting) -> None:
+def prepare(setting: messages.Setting, mailbox: Mailbox) -> None:
+    """Lay out the runner's directories and run the before hook."""
+    spec = setting.spec
+    # What is owed is written down first, for the relay to pay if we are killed.
+    files.publish(mailbox.setting_path(setting.runner), messages.encode(setting))
     os.mkdir(setting.directory, 0o700)
     for name in ("root", "home", "tmp", "control", "engine"):
         os.mkdir(os.path.join(setting.directory, name))
     network.write_bundle(setting)
+    if spec.after:
+        files.create(mailbox.hook_marker(setting.runner), b"")
+    if spec.before:
+        hooks.run("before", spec.before, setting, os.path.join(setting.directory, "before.log"))
 
 
 def start(

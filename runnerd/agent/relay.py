@@ -88,14 +88,7 @@ class Relay:
         """In bytes, after a test that it can be written to, or made."""
         while not os.path.exists(path):
             path = os.path.dirname(path)
-        trial = os.path.join(path, ".runnerd-" + os.urandom(4).hex())
-        try:
-            files.create(trial, bytes(1 << 20))
-        except OSError as error:
-            raise OSError("cannot write to {}: {}".format(path, error.strerror)) from None
-        finally:
-            with contextlib.suppress(OSError):
-                os.unlink(trial)
+        files.try_writing(path)
         info = os.statvfs(path)
         return info.f_bavail * info.f_frsize
 

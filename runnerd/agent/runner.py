@@ -8,7 +8,7 @@ import signal
 import time
 from typing import Deque, List, Optional
 
-from . import cleanup, files, hooks, launch, messages, processes
+from . import cleanup, launch, messages, processes
 from .guard import Arrival, Guard
 from .mailbox import Mailbox
 
@@ -54,19 +54,12 @@ class Runner:
         self._tail: Deque[str] = collections.deque(maxlen=3)
         self._terminated = False
 
-        # What is owed is written down first, for the relay to pay if we are killed.
-        setting_path = mailbox.setting_path(self.name)
-        files.publish(setting_path, messages.encode(setting))
-        launch.lay_out(setting)
-        if spec.after:
-            files.create(mailbox.hook_marker(self.name), b"")
-        if spec.before:
-            hooks.run("before", spec.before, setting, os.path.join(setting.directory, "before.log"))
+        launch.prepare(setting, mailbox)
         self.deadline = time.monotonic() + spec.idle_timeout + IDLE_GRACE
         self._guard = Guard(
             os.path.join(setting.directory, "control"), order, _whereabouts(setting)
         )
-        self._process = launch.start(setting, setting_path, order)
+        self._process = launch.start(setting, mailbox.setting_path(self.name), order)
         assert self._process.stdout
         self._output = self._process.stdout
         os.set_blocking(self._output.fileno(), False)

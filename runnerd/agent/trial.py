@@ -9,7 +9,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import Callable, Dict, Iterator, List, Tuple
 
-from . import cleanup, commands, files, hooks, launch, messages, processes, reach
+from . import cleanup, commands, launch, messages, processes, reach
 from .mailbox import Mailbox
 from .messages import DOUBTFUL, FAILED, PASSED, Verdict
 
@@ -50,13 +50,7 @@ def run(
     interrupted: Callable[[], bool],
 ) -> List[Verdict]:
     spec = setting.spec
-    # As for a runner, what is owed is written down first.
-    files.publish(mailbox.setting_path(setting.runner), messages.encode(setting))
-    launch.lay_out(setting)
-    if spec.after:
-        files.create(mailbox.hook_marker(setting.runner), b"")
-    if spec.before:
-        hooks.run("before", spec.before, setting, os.path.join(setting.directory, "before.log"))
+    launch.prepare(setting, mailbox)
 
     threads = ThreadPoolExecutor(8)
     ways = [threads.submit(reach.attempt, url, spec.env, spec.ca_file) for url in order.urls]

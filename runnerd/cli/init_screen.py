@@ -10,6 +10,7 @@ import textwrap
 from collections import Counter
 from pathlib import Path
 
+from runnerd.agent.detach import lingers
 from runnerd.cli.common import fail
 from runnerd.config import locate
 from runnerd.onboarding import unit
@@ -77,7 +78,7 @@ def show_ending(written: list[Path], config: Path, labels: list[str], has_unit: 
         steps[1:] = ["systemctl --user daemon-reload", "systemctl --user enable --now runnerd"]
     print("\nNext, test it with a real allocation, and start the daemon:")
     print(*(f"  {printable(step)}" for step in steps), sep="\n")
-    if has_unit and not unit.lingers():
+    if has_unit and not lingers():
         advice = f"Lingering is off, so the service ends when you log out: {unit.LINGER_ADVICE}."
         print("\n" + _fill(advice))
     if has_unit and any(name.lower() == "https_proxy" for name in os.environ):

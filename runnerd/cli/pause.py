@@ -49,14 +49,15 @@ def resume(
 
 
 def _give(config: Path | None, verb: str, order: list[str]) -> None:
-    answer = control.ask(state_dir_of(config), verb, control.PATIENCE, order=order)
+    state_dir = state_dir_of(config)
+    answer = control.ask(state_dir, verb, control.PATIENCE, order=order)
     is_live = answer is not None
     answer = answer or _without_daemon(config, verb, order)
     if "error" in answer:
         fail(answer["error"], answer.get("status", 1))
     print(printable(answer["message"]).replace(". ", ".\n", 1))
     if not is_live:
-        print(printable(f"No daemon runs with {state_dir_of(config)}; the next one will know."))
+        print(printable(f"No daemon runs with {state_dir}; the next one will know."))
 
 
 def _without_daemon(config: Path | None, verb: str, order: list[str]) -> dict[str, Any]:

@@ -50,10 +50,10 @@ def _watch(state_dir: Path, as_json: bool) -> None:
     """In a pipe, it prints again whenever something has changed."""
     from rich.live import Live
 
-    from runnerd.cli.page import Page
+    from runnerd.cli.page import Page, new_console
     from runnerd.cli.status_page import compose
 
-    console, last = Page().console, None
+    console, last = new_console(), None
     report = _report(state_dir)
     with contextlib.ExitStack() as stack:
         live = None
@@ -64,8 +64,10 @@ def _watch(state_dir: Path, as_json: bool) -> None:
                 live.update(_screenful(console, report), refresh=True)
             elif (news := {**report, "time": None, "quota": None}) != last:
                 last = news
-                page = compose(Page(console), report)
-                print(json.dumps(report) if as_json else f"{page.text.plain}\n", flush=True)
+                if as_json:
+                    print(json.dumps(report), flush=True)
+                else:
+                    print(compose(Page(console), report).text.plain, end="\n\n", flush=True)
             time.sleep(_INTERVAL)
             report = _report(state_dir)
 

@@ -84,7 +84,7 @@ class Core:
             wake,
             self.finder.identify_job,
         )
-        self._reruns = Reruns(config, records, Runs(client))
+        self._reruns = Reruns(config, records.store, Runs(client))
         self.actions: Actions = Actions(
             config, records, self._fleet.backends, self._stock, client, self._on_action_done
         )

@@ -8,12 +8,11 @@ from typing import Any
 import structlog
 
 from runnerd.config.settings import Config
-from runnerd.daemon.records import Records
 from runnerd.github.errors import GitHubError, Refused
 from runnerd.github.runs import Runs
 from runnerd.model import Loss, LossState
 from runnerd.planner.reruns import judge
-from runnerd.store.records import StoreError
+from runnerd.store.records import Store, StoreError
 
 log = structlog.get_logger()
 
@@ -23,10 +22,9 @@ _SETTLE = 30.0  # for GitHub to show a new attempt, after a call that had no cle
 
 
 class Reruns:
-    def __init__(self, config: Config, records: Records, runs: Runs) -> None:
+    def __init__(self, config: Config, store: Store, runs: Runs) -> None:
         self._limits = {name: pool.rerun_preempted for name, pool in config.pools.items()}
-        self._records = records
-        self._store = records.store
+        self._store = store
         self._runs = runs
 
     async def settle(self) -> None:

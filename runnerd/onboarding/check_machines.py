@@ -166,7 +166,7 @@ async def _containers(
 
 
 def offered(settings: HostsBackend, host: str, pool: Pool, gpus: Iterable[Gpu]) -> list[Gpu]:
-    entry = next(each for each in settings.hosts if each.ssh == host)
+    entry = settings.by_name[host]
     if pool.gpus != "all" and pool.gpus > 1:  # a process can use only one MIG instance
         gpus = [gpu for gpu in gpus if ":" not in gpu.number]
     return [g for g in gpus if entry.offers(g.number, g.id) and pool.gpu_vendor in (None, g.vendor)]

@@ -8,6 +8,7 @@ import stat
 from collections.abc import Iterator
 from pathlib import Path
 
+from runnerd.agent.detach import lingers
 from runnerd.config.backends import TpuBackend
 from runnerd.config.pools import Pool
 from runnerd.config.settings import Config
@@ -36,7 +37,7 @@ def check(config: Config) -> list[Finding]:
     for name in config.backends.keys() - {pool.backend for pool in config.pools.values()}:
         fix = f'remove it, or give a pool backend = "{name}"'
         found.append(warning(f"backends.{name}", "no pool uses it", fix))
-    if unit.path().exists() and not unit.lingers():
+    if unit.path().exists() and not lingers():
         text = "it is off, so the service ends when you log out"
         found.append(warning("lingering", text, unit.LINGER_ADVICE))
     return found

@@ -7,7 +7,6 @@ import sys
 from importlib import resources
 from pathlib import Path
 
-from runnerd.agent.detach import user_name
 from runnerd.config.locate import local_path
 
 LINGER_ADVICE = (
@@ -20,10 +19,6 @@ _PROGRAM = "%h/.local/bin/runnerd"
 def path() -> Path:
     base = local_path(os.environ.get("XDG_CONFIG_HOME") or "~/.config", Path())
     return base / "systemd/user/runnerd.service"
-
-
-def lingers() -> bool:
-    return os.path.exists(f"/var/lib/systemd/linger/{user_name()}")
 
 
 def text(config: Path) -> str:

@@ -51,20 +51,20 @@ class Spare:
         if obstacle.is_in_the_way is None:
             return False
         is_large = self._snapshot.config.pools[route.pool].gpus not in (0, 1)
-        made = self._free_spare(route, obstacle.is_in_the_way)
+        reason = f"it gave way to a job of pool {route.pool}"
+        made = self._free_spare(obstacle.is_in_the_way, reason)
         # Or job after job on the same allocations would starve it.
         for reuse in list(self._reuses):
             allocation, _, rival = reuse
             is_due = is_large or not made
             if is_due and rival.created_at > job.created_at and obstacle.is_in_the_way(allocation):
                 self._reuses.remove(reuse)
-                self._release(allocation, f"it gave way to a job of pool {route.pool}")
+                self._release(allocation, reason)
                 made = True
         return made
 
-    def _free_spare(self, route: Route, is_in_the_way: Callable[[Allocation], bool]) -> bool:
+    def _free_spare(self, is_in_the_way: Callable[[Allocation], bool], reason: str) -> bool:
         supply = self._supply
-        reason = f"it gave way to a job of pool {route.pool}"
         if leaving := next(filter(is_in_the_way, self._leaving), None):
             self._leaving.remove(leaving)
             return True
