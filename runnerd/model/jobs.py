@@ -43,6 +43,10 @@ class Job:
     started_at: float | None = None
     spelled_label: str = ""  # if its only label may be a sized one, that in its own letter case
     commit: str = ""  # the one that its run is for; empty if GitHub does not say
+    # Each of these three is empty until GitHub has said it.
+    actor: str = ""  # the login of the person who started its run
+    workflow: str = ""  # its workflow's name
+    conclusion: str = ""  # such as "success" or "cancelled"
 
     @property
     def awaits_approval(self) -> bool:

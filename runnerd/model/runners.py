@@ -68,6 +68,12 @@ class Runner:
     label: str = ""  # the sized label that it has instead of its pool's labels
     refused: bool = False  # its agent refused its job, which therefore ran no step
 
+    # More about its job, from GitHub. Each is empty if unknown, as in records of earlier versions.
+    actor: str = ""
+    workflow: str = ""
+    conclusion: str = ""
+    job_url: str = ""
+
     @property
     def has_job(self) -> bool:
         """Whether it is running a job now, as far as we know."""

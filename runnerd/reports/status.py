@@ -16,6 +16,7 @@ from runnerd.model import (
     Job,
     JobState,
     LostJob,
+    Pause,
     Presence,
     Quota,
     Runner,
@@ -32,6 +33,7 @@ from runnerd.reports.status_types import (
     EndedAllocation,
     EndedRunner,
     JobStatus,
+    PauseStatus,
     PollDelay,
     PoolStatus,
     QuotaStatus,
@@ -83,6 +85,7 @@ def build_status(
             for lost in store.lost_jobs.values()
             if lost.is_open or now < lost.created_at + _SETTLED_RERUNS_SHOWN_FOR
         ],
+        "pauses": [_pause(pause) for pause in store.pauses.values()],
     }
 
 
@@ -188,6 +191,9 @@ def _job(snapshot: Snapshot, plan: Plan, job: Job) -> JobStatus:
         "runner": job.runner or None,
         "url": job.url,
         "created_at": _time(job.created_at),
+        "actor": job.actor or None,
+        "workflow": job.workflow or None,
+        "allocation": plan.awaited.get(job.id) if is_waiting else None,
     }
 
 
@@ -254,6 +260,15 @@ def _rerun(lost: LostJob) -> RerunStatus:
         "run_id": lost.run_id,
         "job": lost.job or None,
         "created_at": _time(lost.created_at),
+    }
+
+
+def _pause(pause: Pause) -> PauseStatus:
+    return {
+        "kind": pause.kind,
+        "name": pause.subject,
+        "note": pause.note,
+        "created_at": _time(pause.created_at),
     }
 
 

@@ -97,6 +97,9 @@ class JobStatus(TypedDict):
     runner: str | None
     url: str
     created_at: str | None
+    actor: NotRequired[str | None]  # who started its run
+    workflow: NotRequired[str | None]
+    allocation: NotRequired[str | None]  # the pending allocation that it waits for
 
 
 class AllocationStatus(TypedDict):
@@ -155,6 +158,15 @@ class RerunStatus(TypedDict):
     created_at: str | None
 
 
+class PauseStatus(TypedDict):
+    """An operator's pause."""
+
+    kind: str  # "pool", "host", "backend", "repository" or "all"
+    name: str  # empty for "all"
+    note: str
+    created_at: str | None
+
+
 class Status(TypedDict):
     """What the daemon answers on its control socket, and writes to its snapshot."""
 
@@ -175,6 +187,7 @@ class Status(TypedDict):
     runners: list[RunnerStatus]
     ended: list[EndedAllocation | EndedRunner]
     reruns: list[RerunStatus]
+    pauses: NotRequired[list[PauseStatus]]
 
 
 class Concern(TypedDict):

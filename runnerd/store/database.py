@@ -54,6 +54,11 @@ class Database:
     def ended_since(self, kind: type[R], moment: float) -> list[R]:
         return self._select(kind, f"WHERE ended_at >= {moment:f}")
 
+    def as_stored(self, kind: type[R], ended_since: float) -> list[tuple[str, str]]:
+        """Return the name and JSON of each record that is live, or has ended since then."""
+        query = f"SELECT name, record FROM {TABLES[kind]} WHERE ended_at IS NULL OR ended_at >= ?"
+        return self._run(lambda connection: connection.execute(query, (ended_since,)).fetchall())
+
     def count_ended(self, kind: type[R]) -> tuple[int, float | None]:
         """Return how many records have ended, and when the first of them did."""
         query = f"SELECT COUNT(ended_at), CAST(MIN(ended_at) AS REAL) FROM {TABLES[kind]}"

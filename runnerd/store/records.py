@@ -135,6 +135,9 @@ class Store:
     async def ended_since(self, kind: type[R], moment: float) -> list[R]:
         return await self._in_thread(lambda: self._database.ended_since(kind, moment))
 
+    async def as_stored(self, kind: type[R], ended_since: float) -> list[tuple[str, str]]:
+        return await self._in_thread(lambda: self._database.as_stored(kind, ended_since))
+
     async def forget(self, ended_before: float) -> None:
         """Delete old records from the database."""
         await self._in_thread(lambda: self._database.forget(ended_before))

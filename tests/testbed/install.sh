@@ -11,7 +11,7 @@ command -v micromamba >/dev/null || fail "install micromamba first: https://mamb
 packages=(slurmctld slurmd slurm-client munge openssh-server openssh-client docker-registry
     docker.io podman runc git iproute2 libicu-dev make python3-venv tcsh uidmap
     systemd systemd-container libpam-systemd dbus dbus-user-session procps sudo tzdata
-    debootstrap user-mode-linux nfs-kernel-server kmod gcc libc6-dev ccache)
+    debootstrap user-mode-linux nfs-kernel-server kmod gcc libc6-dev ccache chromium)
 if ! dpkg --status "${packages[@]}" >/dev/null 2>&1; then
     # The tests start their own servers, on loopback. The packaged ones would listen everywhere.
     if [[ ! -e /usr/sbin/policy-rc.d ]]; then

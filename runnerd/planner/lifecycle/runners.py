@@ -126,6 +126,10 @@ def _identified(runner: Runner, job: Job, now: float) -> Runner:
         queued_at=job.created_at or None,
         started_at=job.started_at if has_start else runner.started_at,
         job_ended_at=now if job.state is JobState.COMPLETED else None,
+        actor=job.actor or runner.actor,
+        workflow=job.workflow or runner.workflow,
+        conclusion=job.conclusion or runner.conclusion,
+        job_url=job.url or runner.job_url,
     )
 
 
