@@ -54,15 +54,15 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     return f"; did you mean {close[0]}?" if close else ""
 
 
-def read_secret(path: Path) -> SecretStr:
+def read_secret(path: Path, keep_blank_lines: bool = False) -> SecretStr:
     """Return a secret file's text. It raises ValueError, which pydantic reports under the key."""
     try:
-        text = read_text(path).strip()
+        text = read_text(path)
     except ConfigError as error:
         raise ValueError(str(error)) from None
-    if not text:
+    if not text.strip():
         raise ValueError(f"{path} is empty")
-    return SecretStr(text)
+    return SecretStr(text if keep_blank_lines else text.strip())
 
 
 def is_loopback(host: str | None) -> bool:

@@ -19,6 +19,7 @@ from runnerd.config.settings import Config, no_such_backend
 from runnerd.text import printable
 
 _MOST_PROBLEMS = 50
+_INLINE_SECRETS = (("github", "token"), ("webhook", "secret"), ("notify", "urls"))
 # A pool that has misspelt one of these is not checked further. Without the key, it would only get
 # more errors that have the same cause.
 _KEYS_THAT_OTHERS_NEED = ("backend", "scopes", "gpus", "container", "allow_unconfined", "tpu")
@@ -43,13 +44,21 @@ def load(path: Path) -> Config:
     config = build_from_file(values, path)
     for name, backend in config.backends.items():
         if (needed := backend.requires) and not _is_installed(needed.module):
-            raise ConfigError(
-                f"{path}: backends.{name}: {backend.traits.name} needs {needed.package}; run: "
-                f"pip install 'runnerd[{needed.extra}]', or: pipx inject runnerd {needed.package}"
-            )
-    if "token" in values.get("github", ()) or "secret" in values.get("webhook", ()):
+            problem = _needs(backend.traits.name, needed.package, needed.extra)
+            raise ConfigError(f"{path}: backends.{name}: {problem}")
+    if config.notify and config.notify.all_urls and not _is_installed("apprise"):
+        key = config.notify.all_urls[0].key
+        raise ConfigError(f"{path}: {key}: {_needs('sending to a URL', 'apprise', 'notify')}")
+    if any(key in values.get(section, ()) for section, key in _INLINE_SECRETS):
         config.note_secret_source(path)
     return config
+
+
+def _needs(what: str, package: str, extra: str) -> str:
+    return (
+        f"{what} needs {package}; run: "
+        f"pip install 'runnerd[{extra}]', or: pipx inject runnerd {package}"
+    )
 
 
 def _is_installed(module: str) -> bool:

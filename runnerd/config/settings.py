@@ -26,6 +26,7 @@ from runnerd.config.digest import digest, narrow_digest
 from runnerd.config.fields import LocalPath, suggest
 from runnerd.config.github import GitHub, Listener, Scope, Webhook
 from runnerd.config.locate import default_state_dir
+from runnerd.config.notify.settings import Notify
 from runnerd.config.pools import Pool
 from runnerd.model import Place
 
@@ -69,6 +70,7 @@ class Config(BaseSettings):
     metrics: Listener | None = None
     backends: dict[str, BackendConfig] = Field(default_factory=dict)
     pools: dict[str, Pool] = Field(min_length=1)
+    notify: Notify | None = None
     _secret_source: Path | None = None
 
     @classmethod
@@ -175,11 +177,18 @@ class Config(BaseSettings):
             "github.token_file": self.github.token_file,
             "github.private_key_file": self.github.private_key_file,
             "webhook.secret_file": self.webhook.secret_file if self.webhook else None,
+            "notify.urls_file": self.notify.urls_file if self.notify else None,
         }
         for name, backend in self.backends.items():
             files |= {f"backends.{name}.{key}": file for key, file in backend.secret_files.items()}
-        files["github.token" if self.github.token else "webhook.secret"] = self._secret_source
+        files[self._key_of_inline_secret] = self._secret_source
         return {file: key for key, file in files.items() if file}
+
+    @property
+    def _key_of_inline_secret(self) -> str:
+        if self.notify and self.notify.urls:
+            return "notify.urls"
+        return "github.token" if self.github.token else "webhook.secret"
 
     @property
     def secret_files(self) -> list[Path]:

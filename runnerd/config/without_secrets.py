@@ -30,6 +30,8 @@ def _replace_secrets(values: dict[str, Any]) -> None:
         values["github"] = {k: v for k, v in github.items() if k not in _APP_KEYS} | {"token": "-"}
     if isinstance(webhook := values.get("webhook"), dict):
         webhook["secret"] = "-"
+    if isinstance(notify := values.get("notify"), dict) and notify.pop("urls_file", None):
+        notify["urls"] = "placeholder://"
     backends = values.get("backends")
     for table in backends.values() if isinstance(backends, dict) else ():
         if isinstance(table, dict):
