@@ -5,6 +5,7 @@ and says what to do. `checkup` runs all checks at once, and shows them in sectio
 
 - Config: `settings`
 - GitHub: `credential`
+- Notifications: `notifications`
 - each backend: `machines`
 - each pool: `pools` and `directories`
 

@@ -11,11 +11,12 @@ from collections.abc import AsyncIterator, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-from runnerd.check import credential, machines, pools, settings
+from runnerd.check import credential, machines, notifications, pools, settings
 from runnerd.check.context import CheckContext
 from runnerd.check.progress import Step
 from runnerd.check.trials import PoolTrial
 from runnerd.config.settings import Config
+from runnerd.daemon.notifying.channels import channels_of
 from runnerd.github.client import Client
 from runnerd.github.errors import URL_KEY
 from runnerd.github.runners import Runners
@@ -45,8 +46,12 @@ class _Section(NamedTuple):
     checks: list[AsyncIterator[Finding]]
 
 
-async def run(config: Config, launch: Sequence[str], timeout: float, screen: Screen) -> None:
+async def run(
+    config: Config, launch: Sequence[str], timeout: float, screen: Screen, notify: bool = False
+) -> None:
     """Run all checks, and then a trial of up to `timeout` seconds for each pool in `launch`.
+
+    With `notify`, also send a test message to all that the config's [notify] names.
 
     Cancel it at most once, so that the trials can release their allocations. Raises StoreError if
     there are trials and state_dir cannot be used.
@@ -59,7 +64,7 @@ async def run(config: Config, launch: Sequence[str], timeout: float, screen: Scr
         for backend in context.backends.values():
             stack.push_async_callback(_cancel, asyncio.create_task(backend.run()))
 
-        failed = await _run_sections(list(_sections(context, client)), screen, stack)
+        failed = await _run_sections(list(_sections(context, client, notify)), screen, stack)
         ready = [
             name
             for name in launch
@@ -87,7 +92,7 @@ async def collect(
     return list(dict.fromkeys(found))
 
 
-def _sections(context: CheckContext, client: Client) -> Iterator[_Section]:
+def _sections(context: CheckContext, client: Client, notify: bool) -> Iterator[_Section]:
     config = context.config
     yield _Section("Config", "state_dir", [_check_settings(config)])
     approving = (pool for pool in config.pools.values() if pool.forks_need_approval)
@@ -97,6 +102,9 @@ def _sections(context: CheckContext, client: Client) -> Iterator[_Section]:
         for scope in config.github.scopes
     ]
     yield _Section("GitHub", URL_KEY, checks)
+    checks = [notifications.check(channel, notify) for channel in channels_of(config)]
+    if checks:
+        yield _Section("Notifications", "notify", checks)
     for name, backend in context.checks.items():
         checks = [machines.check(backend, host, context.artifacts) for host in backend.machines]
         yield _Section(f"Backend {name}", f"backends.{name}", [*checks, backend.check_backend()])

@@ -19,6 +19,7 @@ EXAMPLES = (
     "runnerd check",
     "runnerd check --launch",
     "runnerd check --launch --pool a100 --timeout 1h",
+    "runnerd check --notify",
     "runnerd check --job",
     "runnerd check --job --run 30433642 --json",
 )
@@ -60,6 +61,9 @@ def check(
         ),
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")] = False,
+    notify: Annotated[
+        bool, typer.Option("--notify", help="Also send a test message, as [notify] says.")
+    ] = False,
 ) -> None:
     """Test the config, the credential and the machines. Only --job registers a runner."""
     try:
@@ -68,13 +72,20 @@ def check(
         raise ConfigError(f"--timeout: {error}") from None
     if not seconds:
         raise ConfigError("--timeout: must be longer than zero")
-    if job and launch:
-        raise ConfigError("--launch and --job are separate checks; give one of them")
+    if job and (launch or notify):
+        other = "--launch" if launch else "--notify"
+        raise ConfigError(f"{other} and --job are separate checks; give one of them")
     if pool and not (launch or job):
         raise ConfigError("--pool chooses what to launch; add --launch or --job")
     if not job and (run is not None or repository is not None):
         raise ConfigError("--run and --repository choose the job to follow; add --job")
     settings = load_config(config)
+    if notify and not settings.notify:
+        raise ConfigError(
+            "--notify: the config has no [notify] section",
+            key="notify",
+            fix="add one, with command, urls or urls_file",
+        )
     for name in pool or ():
         if name not in settings.pools:
             raise ConfigError(f"--pool: {name} is not one of: {', '.join(settings.pools)}")
@@ -88,10 +99,12 @@ def check(
         _check_job(settings, target.choose(settings, pool or (), repository, run), seconds, as_json)
     else:
         pools = list(dict.fromkeys(pool or settings.pools)) if launch else []
-        _check_setup(settings, pools, seconds, as_json)
+        _check_setup(settings, pools, seconds, as_json, notify)
 
 
-def _check_setup(settings: "Config", launch: list[str], seconds: float, as_json: bool) -> NoReturn:
+def _check_setup(
+    settings: "Config", launch: list[str], seconds: float, as_json: bool, notify: bool
+) -> NoReturn:
     """Run the ordinary checks, and a trial of each pool in `launch`."""
     import asyncio
 
@@ -102,7 +115,8 @@ def _check_setup(settings: "Config", launch: list[str], seconds: float, as_json:
 
     try:
         with Screen(as_json) as screen:
-            signum = asyncio.run(_until_signal(checkup.run(settings, launch, seconds, screen)))
+            checks = checkup.run(settings, launch, seconds, screen, notify)
+            signum = asyncio.run(_until_signal(checks))
     except StoreError as error:
         fail(str(error))
     passed = not screen.failures and not signum

@@ -2,15 +2,19 @@
 
 import contextlib
 import json
+import os
+import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, cast
+from typing import TYPE_CHECKING, Annotated, NoReturn, cast
 
 import typer
 
 from runnerd.cli.common import ConfigOption, fail, no_daemon_has_run, state_dir_of
+from runnerd.config.locate import ConfigError
 from runnerd.daemon.sockets import control
+from runnerd.text import printable
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -18,7 +22,11 @@ if TYPE_CHECKING:
 
     from runnerd.reports.status_types import StatusReport
 
-EXAMPLES = ("runnerd status --watch", "runnerd status --json | jq '.jobs[].reason'")
+EXAMPLES = (
+    "runnerd status --watch",
+    "runnerd status --json | jq '.jobs[].reason'",
+    "runnerd status --check",
+)
 _WATCH_INTERVAL = 1.0
 # What using a status raises if one of its fields is missing or of the wrong type.
 _BAD_FIELD = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError)
@@ -30,10 +38,21 @@ def status(
     watch: Annotated[
         bool, typer.Option("--watch", "-w", help="Update every second, until Ctrl-C.")
     ] = False,
+    check: Annotated[
+        bool,
+        typer.Option(
+            "--check",
+            help="For cron: print only what needs attention, and exit 1 if anything does.",
+        ),
+    ] = False,
 ) -> None:
     """Show what needs attention, why jobs wait, and what is running."""
+    if check and watch:
+        raise ConfigError("--check looks once and exits, so it cannot go with --watch")
     state_dir = state_dir_of(config)
-    if watch:
+    if check:
+        _check(state_dir, as_json)
+    elif watch:
         with contextlib.suppress(KeyboardInterrupt):
             _watch(state_dir, as_json)
     elif as_json:
@@ -45,6 +64,25 @@ def status(
         report = _get_report(state_dir)
         with _reporting_damage(state_dir, report):
             compose(Page(), report).print()
+
+
+def _check(state_dir: Path, as_json: bool) -> NoReturn:
+    """Print what needs attention, a missing daemon included, and exit 1 if there is anything."""
+    from runnerd.daemon import timed_runs
+    from runnerd.reports import attention
+
+    report = _get_report(state_dir)
+    with _reporting_damage(state_dir, report):
+        if not report["live"]:
+            patience = timed_runs.PATIENCE if timed_runs.is_run_expected(state_dir) else 0
+            down = attention.missing_daemon(report, os.uname().nodename, time.time(), patience)
+            report["attention"] = [*down, *report["attention"]]
+    if as_json:
+        print(json.dumps(report, indent=2))
+    else:
+        for concern in report["attention"]:
+            print("!", printable(concern["text"]))
+    sys.exit(1 if report["attention"] else 0)
 
 
 def _get_report(state_dir: Path) -> "StatusReport":

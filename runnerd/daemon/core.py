@@ -6,7 +6,7 @@ daemon and the simulation in the tests.
 """
 
 import time
-from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
 from typing import Any
 
 import structlog
@@ -69,6 +69,8 @@ class Core:
         self.refused_config = ""  # why the last reload changed nothing
         # `check --job` hides other queued jobs from the planner with this.
         self.narrow: Callable[[Snapshot], Snapshot] = lambda snapshot: snapshot
+        self.on_pass: list[Callable[[], None]] = []  # each is called after every pass
+        self.other_problems: list[Callable[[], Iterable[Problem]]] = []  # for `status` to show
         self._config = config
         self._store = store
         self._client = client
@@ -103,7 +105,7 @@ class Core:
             wiring,
             client,
             self._job_cache,
-            latest=lambda: (self._snapshot(), self._plan),
+            latest=self.latest,
             on_approval=self._rerunning.wake,
         )
         self._release_check = PeriodicTask("check for a new runner", wiring.artifacts.refresh)
@@ -164,6 +166,8 @@ class Core:
         self._log_new_warnings(decided)
         self._plan = decided
         self.contributors.note_pass()
+        for on_pass in self.on_pass:
+            on_pass()
         for action in decided.actions:
             self.actions.start(action)
         if decided.wake_at is not None:
@@ -206,6 +210,10 @@ class Core:
 
     # What it tells others
 
+    def latest(self) -> tuple[Snapshot, Plan]:
+        """Return the present state, and the last plan."""
+        return self._snapshot(), self._plan
+
     def status(self) -> Status:
         """Return what `runnerd status` shows: the present state, with the last plan's reasons."""
         quota = self._client.quota(scope.name for scope in self._config.github.scopes)
@@ -221,6 +229,8 @@ class Core:
         yield Problem(ProblemCode.STATE_NOT_SAVED, self._housekeeping.save_problem)
         yield from self._scopes.problems()
         yield from self.contributors.problems()
+        for problems in self.other_problems:
+            yield from problems()
         for text in self._wiring.artifacts.outdated(fleet.runner_versions):
             yield Problem(ProblemCode.RUNNER_OUTDATED, text)
         if not self._store.is_ours():

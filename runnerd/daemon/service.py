@@ -18,6 +18,7 @@ from runnerd.daemon import systemd
 from runnerd.daemon.core import Core
 from runnerd.daemon.logging import log_context
 from runnerd.daemon.logging.allocation_history import AllocationHistory
+from runnerd.daemon.notifying.notifier import Notifier
 from runnerd.daemon.observing.polling_file import PollingFile
 from runnerd.daemon.periodic import PeriodicTask
 from runnerd.daemon.sockets import control
@@ -40,7 +41,8 @@ _HOUR = 3600.0
 class Service:
     """Runs a Core in a state directory that the process already owns."""
 
-    def __init__(self, config: Config, home: StateDirectory) -> None:
+    def __init__(self, config: Config, home: StateDirectory, notifies: bool = True) -> None:
+        """Without `notifies`, the config's [notify] is ignored."""
         self.config = config
         self._directory = home
         self.client = Client(config.github)
@@ -52,6 +54,9 @@ class Service:
             config, home.installation, home.store, self.client, self._publish, mark=home.mark
         )
         self.core.records.observers.append(self._history)
+        self._notifier: Notifier | None = None
+        if config.notify and notifies:
+            self._notifier = Notifier(config, self.core, self.client, home.ownership.is_certain)
 
     async def prepare(self) -> None:
         """Check that the service could start, and log the config's warnings. Change nothing.
@@ -77,7 +82,7 @@ class Service:
         stack.callback(self.client.close)
         stack.enter_context(log_context.adding_job_fields(core.records))
         if insist and not self._is_prepared:
-            await self.prepare()
+            await self._prepare_first_start()
         await core.waits.load(self.config.state_dir)
         begin = functools.partial(core.begin, await self._polling_file.load())
         for step in (functools.partial(self._listen, stack), begin):
@@ -100,6 +105,15 @@ class Service:
             pools=",".join(self.config.pools),
         )
 
+    async def _prepare_first_start(self) -> None:
+        """Like `prepare`, but also notify of a refused credential, as nobody may be watching."""
+        try:
+            await self.prepare()
+        except ConfigError as refusal:
+            if self._notifier:
+                await self._notifier.tell_of_refused_start(str(refusal))
+            raise
+
     async def _start_tasks(self, stack: contextlib.AsyncExitStack) -> None:
         core = self.core
         tasks = await stack.enter_async_context(asyncio.TaskGroup())
@@ -113,6 +127,9 @@ class Service:
         stack.push_async_callback(core.save)
         run_until_stopped(core.links())
         stack.push_async_callback(core.actions.finish, _STOP_GRACE)
+        if self._notifier:
+            stack.push_async_callback(self._notifier.stop)
+            self._notifier.start(tasks)
         run_until_stopped(core.workers())
         interval = min(_PASS_INTERVAL, systemd.watchdog_interval() / 3)
         watchdog = PeriodicTask("watchdog", self._feed_watchdog), interval

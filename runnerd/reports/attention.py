@@ -6,13 +6,15 @@ that another entry already quotes is not listed again.
 
 from collections import Counter
 from collections.abc import Iterator
+from datetime import datetime
 
 from runnerd.reports import installed_code
 from runnerd.reports.problems import ProblemCode
 from runnerd.reports.status_types import Concern, HostStatus, PoolStatus, Status, StatusReport
-from runnerd.text import counted
+from runnerd.text import counted, span
 
 _MAX_STUCK_REASONS = 5
+_FRESH_SNAPSHOT = 180.0  # seconds; a running daemon saves one every minute
 
 
 def concerns(report: StatusReport) -> list[Concern]:
@@ -27,6 +29,22 @@ def concerns(report: StatusReport) -> list[Concern]:
     for host in report["hosts"]:
         found += _host(host, held_back)
     return [*found, *_stuck_jobs(report)]
+
+
+def missing_daemon(snapshot: Status, here: str, now: float, patience: float) -> list[Concern]:
+    """Return a concern if a daemon that does not answer on the machine `here` seems to be down.
+
+    A daemon on another login node never answers, so it is judged by the age of its snapshot.
+    `patience` is for how many seconds there may be no daemon, as between two runs from cron.
+    """
+    host, age = snapshot["host"], now - datetime.fromisoformat(snapshot["time"]).timestamp()
+    if abs(age) < max(patience, 0 if host == here else _FRESH_SNAPSHOT):
+        return []
+    text = (
+        f"the daemon is down or hangs, so no job is started; it was last seen on {host}, "
+        f"{span(age)} ago; read its log, and start it again"
+    )
+    return [_concern(ProblemCode.DAEMON_DOWN, text)]
 
 
 def pool_needs_attention(pool: PoolStatus) -> bool:

@@ -27,6 +27,8 @@ class ProblemCode(StrEnum):
     STATE_NOT_SAVED = "state-not-saved"
     STATE_DIR_UNRESPONSIVE = "state-dir-unresponsive"
     CONFIG_REFUSED = "config-refused"
+    NOTIFIER_FAILING = "notifier-failing"
+    DAEMON_DOWN = "daemon-down"  # only from `status --check`
     DAEMON_OLDER = "daemon-older"
     DAEMON_NEWER = "daemon-newer"
     DAEMON_DIFFERS = "daemon-differs"

@@ -64,7 +64,8 @@ class OwnDaemon:
 
     def __init__(self, config: Config, directory: StateDirectory) -> None:
         pools = {name: _for_the_check(pool) for name, pool in config.pools.items()}
-        self.service = Service(config.model_copy(update={"pools": pools}), directory)
+        config = config.model_copy(update={"pools": pools})
+        self.service = Service(config, directory, notifies=False)
         self.service.core.narrow = self._narrow
         self.job_id: int | None = None  # the job to serve
         self._is_ending = False

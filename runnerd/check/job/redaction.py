@@ -40,6 +40,8 @@ class Redactor:
         self._learn(config.github.credential.get_secret_value())
         if config.webhook:
             self._learn(config.webhook.key.get_secret_value())
+        for url in config.notify.all_urls if config.notify else ():
+            self._learn(url.secret.get_secret_value())
         variables = list(os.environ.items())
         for pool in config.pools.values():
             self._learn_proxy(pool.proxy or "")
