@@ -63,6 +63,7 @@ class Queue:
     problem: str = ""  # why one of its polls fails
     unreadable: bool = False  # none of the scope's repositories could be read
     watched_since: float = math.inf  # when this daemon began to poll it
+    refusal: str = ""  # if it is unreadable because GitHub refuses the credential, the error
 
 
 class Quota(NamedTuple):

@@ -63,6 +63,12 @@ class LogEvent(StrEnum):
     APPROVAL_UNKNOWN = "approval-unknown"
     STATUS_NOT_WRITTEN = "status-not-written"
 
+    # Notifications
+    NOTIFICATION_SENT = "notification-sent"
+    NOTIFICATION_FAILED = "notification-failed"
+    NOTIFICATION_DROPPED = "notification-dropped"
+    NOTIFICATIONS_UNREADABLE = "notifications-unreadable"
+
     # Backends and links
     OBSERVATION_FAILED = "observation-failed"
     OTHER_DAEMON = "other-daemon"

@@ -53,11 +53,13 @@ class QueueHealth:
         is_unreadable = bool(first) and self._is_unreadable()
         # Once the queue is known, one unreadable run does not make it unknown again.
         is_current = not self._awaited and not (is_unreadable and self.queue.polled_at)
+        refusals = (error for error in self._errors.values() if isinstance(error, Refused))
         self.queue = Queue(
             polled_at=known_as_of if is_current else self.queue.polled_at,
             problem=str(first or ""),
             unreadable=is_unreadable,
             watched_since=self.queue.watched_since,
+            refusal=str(next(refusals, "")) if is_unreadable else "",
         )
         self._log_change(first)
 
