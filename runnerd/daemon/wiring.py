@@ -12,6 +12,7 @@ from runnerd.launch.artifacts import Artifacts
 from runnerd.launch.wiring import MachineKind
 from runnerd.link.machine import Machine
 from runnerd.model import Action, Job, Queue
+from runnerd.model.pauses import PauseKind
 from runnerd.planner import Snapshot
 from runnerd.store.records import Store
 
@@ -73,15 +74,25 @@ class Wiring:
             unsurveyed=fleet.orphan_searches.missing,
             inventories=fleet.inventories,
             working=self.actions.working,
-            paused=self._pause_reasons("pool"),
-            paused_hosts=self._pause_reasons("host"),
+            paused=self._paused_pools(),
+            paused_hosts=self._pause_reasons(PauseKind.HOST),
             spent=records.meter.spent,
             served_at=records.served_at,
             waited_earlier=waited_earlier,
             measured_since=store.measured_since,
             recently_ended=store.recently_ended,
+            paused_repositories=self._pause_reasons(PauseKind.REPOSITORY),
         )
 
-    def _pause_reasons(self, kind: str) -> dict[str, str]:
+    def _paused_pools(self) -> dict[str, str]:
+        """Return each paused pool's reason, which names all the pauses that hold it."""
+        reasons: dict[str, list[str]] = {}
+        for pause in self.store.pauses.values():
+            for name, pool in self.config.pools.items():
+                if pause.closes_pool(name, pool.backend):
+                    reasons.setdefault(name, []).append(pause.reason)
+        return {name: "; ".join(texts) for name, texts in reasons.items()}
+
+    def _pause_reasons(self, kind: PauseKind) -> dict[str, str]:
         pauses = self.store.pauses.values()
         return {pause.subject: pause.reason for pause in pauses if pause.kind == kind}

@@ -42,6 +42,13 @@ class Draft:
         self.held_by_github: set[int] = set()  # queued jobs whose wait is not for hardware
         self.closed_pools: dict[str, Reason] = {}
         self.gpu_seconds: dict[str, float] = {}  # by pool: the most that it may have spent
+        # By scope: why it may have no spare runner, which GitHub would give a paused job.
+        self.scopes_with_pause: dict[str, str] = {
+            scope.name: reason
+            for repository, reason in snapshot.paused_repositories.items()
+            for scope in snapshot.config.github.scopes
+            if scope.covers(repository)
+        }
 
     def has_come(self, moment: float) -> bool:
         """Return whether it is that time yet. If not, ask for another pass at that time."""

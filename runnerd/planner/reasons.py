@@ -62,6 +62,7 @@ class ReasonCode(StrEnum):
     # Something is paused, broken or not known yet.
     POOL_PAUSED = "pool-paused"
     HOST_PAUSED = "host-paused"
+    REPOSITORY_PAUSED = "repository-paused"
     BAD_SETTING = "bad-setting"
     POOL_HELD_BACK = "pool-held-back"
     SIZE_HELD_BACK = "size-held-back"

@@ -36,7 +36,7 @@ class Snapshot:
     working: Collection[str]  # the allocations, runners and run keys with an action under way
 
     # The operator's pauses, each with the reason
-    paused: Mapping[str, str] = field(default_factory=dict)  # by pool
+    paused: Mapping[str, str] = field(default_factory=dict)  # by pool, whichever pause holds it
     paused_hosts: Mapping[str, str] = field(default_factory=dict)
 
     # The past
@@ -49,6 +49,9 @@ class Snapshot:
     # The clock may have stepped before this time. No deadline that could end a job starts earlier.
     measured_since: float = 0.0
     recently_ended: Collection[Allocation | Runner] = ()
+
+    # Like `paused`, by repository. It comes last because the order of the fields is public.
+    paused_repositories: Mapping[str, str] = field(default_factory=dict)
 
     # `troubles` and `standings` keep their released names. Read them through these properties.
 

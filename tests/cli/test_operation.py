@@ -122,7 +122,7 @@ async def test_usage_adds_up_with_the_daemon_running_or_not(runnerd, gate):
     assert (await runnerd.command("usage", "--since", "7"))[0] == 2
 
 
-@pytest.mark.parametrize("name", ["box", "local"])
+@pytest.mark.parametrize("name", ["box", "local", "--all", REPOSITORY.upper()])
 async def test_pause_lets_a_job_finish_starts_no_other_and_outlasts_a_restart(runnerd, gate, name):
     await runnerd.start()
     first = runnerd.queue(gate.step)
@@ -134,8 +134,11 @@ async def test_pause_lets_a_job_finish_starts_no_other_and_outlasts_a_restart(ru
     gate.open()
     await runnerd.finish(first)
     (waiting,) = runnerd.status("jobs")
-    assert "is paused (new driver)" in waiting["reason"]
-    assert waiting["reason_code"] == runnerd.status("pools")[0]["reason_code"] is not None
+    assert "paused (new driver)" in waiting["reason"]
+    assert waiting["reason_code"] == (
+        runnerd.status("pools")[0]["reason_code"] or "repository-paused"
+    )
+    assert re.search(r"PAUSED +FOR\n.*\s+new driver", await out(runnerd, "status"))
     await runnerd.stop()
     await out(runnerd, "resume", name)
     await runnerd.start()

@@ -116,6 +116,7 @@ EXAMPLES = {
     Code.HOST_TOO_SMALL: lambda: on_a_host(gpus=3),
     Code.POOL_PAUSED: lambda: on_slurm(paused=paused("pool", "gpu")),
     Code.HOST_PAUSED: lambda: on_a_host(paused_hosts=paused("host", "dgx")),
+    Code.REPOSITORY_PAUSED: lambda: on_slurm(paused_repositories=paused("repository", A)),
     Code.BAD_SETTING: lambda: on_slurm(pool={"slurm": {"args": ["--gpus=2"]}}),
     Code.POOL_HELD_BACK: lambda: on_slurm(backoff("pool gpu")),
     Code.SIZE_HELD_BACK: lambda: sized("mi250x/gpus=2", backoff("size gpus=2 of pool gpu")),

@@ -32,6 +32,9 @@ async def test_status_says_that_the_releases_daemon_is_older_until_it_is_restart
     assert "Paused pool box" in await scenario.printed(runnerd, "pause", "box")
     assert await attention_codes() == [ProblemCode.DAEMON_OLDER, ProblemCode.POOL_HELD_BACK]
     await scenario.printed(runnerd, "resume", "box")
+    for name in ("--all", "acme/solver"):
+        status, _, error = await runnerd.command("pause", name)
+        assert (status, "restart it" in error) == (1, True), error
 
     await runnerd.stop()
     assert await attention_codes() == []

@@ -11,6 +11,7 @@ from runnerd.reports.status_types import (
     Concern,
     HostStatus,
     JobStatus,
+    PauseStatus,
     PoolStatus,
     RerunStatus,
     RunnerStatus,
@@ -36,6 +37,7 @@ def compose(page: Page, status: StatusReport, most: int = MAX_ROWS, brief: bool 
     page.table(header, map(_pool_row, status["pools"]))
     hosts = [host for host in status["hosts"] if host["gpus"] or host["state"] != "ready"]
     page.table(("HOST", "STATE", "BACKEND", "GPUS"), map(_host_row, hosts))
+    page.table(("PAUSED", "FOR"), map(_pause_row, status.get("pauses", ())))
     _add_allocations(page, status, most)
     reruns = map(_rerun_row, status.get("reruns", ()))
     page.table(("LOST IN RUN", "RE-RUN", "AGO", "REPOSITORY"), reruns)
@@ -143,6 +145,11 @@ def _host_row(host: HostStatus) -> Row:
     used_by_others = (gpu for gpu in host["gpus"] if gpu["state"] == "in use")
     notes = [f"GPU {gpu['index']}: {gpu['reason']}" for gpu in used_by_others]
     return Row([host["name"], host["state"], host["backend"], summary], "; ".join(notes))
+
+
+def _pause_row(pause: PauseStatus) -> Row:
+    subject = f"{pause['kind']} {pause['name'] or 'pools'}"  # only the kind "all" has no name
+    return Row([subject, _age(pause["created_at"])], pause["note"])
 
 
 def _add_allocations(page: Page, status: Status, max_rows: int) -> None:

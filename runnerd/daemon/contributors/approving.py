@@ -3,7 +3,6 @@
 This runs in the daemon, or in the command itself if no daemon is running.
 """
 
-import re
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -14,14 +13,12 @@ from runnerd.github.client import Client
 from runnerd.github.errors import GitHubCode, GitHubError, Refused
 from runnerd.github.jobs.rechecks import is_served
 from runnerd.github.pull_requests import PullRequests
-from runnerd.model import ApprovedCommit, commit_name
+from runnerd.model import ApprovedCommit, commit_name, run_references
 from runnerd.model.approvals import APPROVABLE_EVENTS, ForkRun
 from runnerd.model.errors import RunnerdError
 from runnerd.planner.contributors import approvals
 from runnerd.store.records import Store, StoreError
 
-_RUN = re.compile(r"(?:\S*?/?([\w.-]+/[\w.-]+)/actions/runs/)?([0-9]{1,18})(?:[/?#]\S*)?", re.ASCII)
-_LONGEST_ARGUMENT = 500
 _MOST_SEARCHED = 10  # repositories, for a run that is given only by its id
 _GIVE_A_URL = "give the run's URL, such as https://github.com/OWNER/REPO/actions/runs/123"
 
@@ -44,7 +41,7 @@ async def carry_out(
     `code`, and the command's exit `status`. `repository_of` may know a run by id.
     """
     try:
-        named, run_id = _parse(argument.strip())
+        named, run_id = _parse(argument)
         # Taking an approval back must work while GitHub does not.
         stored = (one.name for one in store.approved_commits.values() if one.run_id == run_id)
         if revoke and (name := next(stored, "")):
@@ -87,8 +84,9 @@ async def _find_run(config: Config, client: Client, known: str, run_id: int) -> 
 
 def _parse(argument: str) -> tuple[str, int]:
     """Return the repository, which is "" for a bare id, and the run's id."""
-    if len(argument) <= _LONGEST_ARGUMENT and (match := _RUN.fullmatch(argument)):
-        return (match[1] or "").lower(), int(match[2])
+    reference = run_references.parse(argument)
+    if reference and reference.run_id is not None:
+        return reference.repository, reference.run_id
     problem = f"{argument[:100]!r} is neither a run's id nor its URL"
     if "/pull/" in argument:
         problem = "a pull request can change, so only the commit of one run can be approved"

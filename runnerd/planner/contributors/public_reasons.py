@@ -34,7 +34,11 @@ SENTENCES: dict[str, tuple[Code, ...]] = {
         Code.SIZE_HELD_BACK,
     ),
     "The budget of GPU-hours is spent; jobs start again as it frees up": (Code.BUDGET_SPENT,),
-    "The runners are paused by their operator": (Code.POOL_PAUSED, Code.HOST_PAUSED),
+    "The runners are paused by their operator": (
+        Code.POOL_PAUSED,
+        Code.HOST_PAUSED,
+        Code.REPOSITORY_PAUSED,
+    ),
     "Runners cannot be started at the moment; if this lasts, tell a maintainer": (
         Code.BAD_SETTING,
         Code.POOL_HELD_BACK,

@@ -7,8 +7,8 @@ what could serve them (supply). It requests what is missing, and gives back what
 `Matcher.match` makes a pass in these steps:
 
 1. `demand` gives each queued job its routes, and groups the jobs that ask for the same. It leaves
-   out jobs that no pool takes, and jobs that GitHub does not hand out (`unassigned`,
-   `max_parallel`).
+   out jobs that no pool takes, those of paused repositories, and jobs that GitHub does not hand
+   out (`unassigned`, `max_parallel`).
 2. `fair_share` puts the jobs in order: oldest first, with repositories alternating in each pool.
 3. In that order, jobs claim `supply`, the kind that is nearest to running a job first. So all jobs
    try for a runner, then those left try for a ready allocation, and then for a pending one.

@@ -27,7 +27,7 @@ class _Kind:
     """
 
     group: JobGroup
-    refusal: Reason | None  # why no pool takes them
+    refusal: Reason | None  # why no pool takes them, or that their repository is paused
     may_be_passed_over: bool
     may_have_started: bool  # a runner on their routes has taken a job, and we do not know which
     routes_if_approved: tuple[Route, ...]  # empty unless their approval is in doubt
@@ -46,6 +46,7 @@ class Demand:
     ) -> None:
         # For each job that may turn out to be approved, the routes that it would then have.
         self.in_doubt: list[tuple[Route, ...]] = []
+        self.paused: list[JobGroup] = []  # jobs that wait only because their repository is paused
         self._draft = draft
         self._router = router
         self._supply = supply
@@ -88,18 +89,26 @@ class Demand:
 
     def _kind_of(self, job: Job) -> _Kind:
         routes, text, _, code = self._router.route(job)
+        group = JobGroup(job.repository, routes)
+        pause = self._draft.snapshot.paused_repositories.get(job.repository)
+        if pause and routes:  # a job that no pool takes keeps that as its reason
+            code, text = ReasonCode.REPOSITORY_PAUSED, pause
+            self.paused.append(group)
+        is_in_doubt = code in APPROVAL_IN_DOUBT and not pause
         return _Kind(
-            JobGroup(job.repository, routes),
+            group,
             Reason(code, text) if code else None,
             self._passed_over.concerns(routes),
             self._supply.has_just_busy(routes),
-            self._router.routes_if_approved(job) if code in APPROVAL_IN_DOUBT else (),
+            self._router.routes_if_approved(job) if is_in_doubt else (),
         )
 
     def _why_no_runner_is_needed(self, job: Job, kind: _Kind) -> Reason | None:
         routes = kind.group.routes
         if kind.refusal:
-            if kind.routes_if_approved:
+            if kind.refusal.code is ReasonCode.REPOSITORY_PAUSED:
+                kind.group.jobs.append(job)
+            elif kind.routes_if_approved:
                 self.in_doubt.append(kind.routes_if_approved)
             elif self._router.route(job).is_foreign:
                 self._draft.plan.foreign.add(job.id)

@@ -61,7 +61,7 @@ class Matcher:
             waiting, self._claim_hardware, supply.ready, supply.emptying, supply.runners
         )
         waiting = self._serve_on_larger(waiting)
-        deadlines.report_overdue(draft, waiting)
+        deadlines.report_overdue(draft, waiting + demand.paused)
         # Pending allocations come last, so whichever of a job's requests is ready first wins.
         unserved: list[JobGroup] = []
         while waiting:
@@ -76,6 +76,7 @@ class Matcher:
         draft.publish_reasons()
 
         warm_pools.keep_warm(draft, supply, self._capacity)
+        self._surplus.dismiss_runners_of_paused_scopes()
         self._surplus.dismiss_idle_runners(self._passed_over.routes_of_held_legs)
         self._surplus.settle()
 

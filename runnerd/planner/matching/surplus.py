@@ -147,6 +147,14 @@ class Surplus:
         self._exhausted.add(is_in_the_way)
         return False
 
+    def dismiss_runners_of_paused_scopes(self) -> None:
+        """End the spare runners to which GitHub could give a paused repository's job."""
+        reasons = self._draft.scopes_with_pause
+        for route, runners in self._supply.runners.items() if reasons else ():
+            while runners and route.scope in reasons:
+                runner = runners.popleft()
+                self._draft.act(runner, Deregister(runner.name, reasons[route.scope]))
+
     def dismiss_idle_runners(self, routes: Collection[Route]) -> None:
         """End the spare idle runners on routes where GitHub holds the legs of a matrix.
 

@@ -20,6 +20,8 @@ def keep_warm(draft: Draft, supply: Supply, capacity: Capacity) -> None:
     for name, pool in config.pools.items():
         if pool.most_idle and (wanted := _min_idle_now(draft, pool)):
             route = Route(name, config.scopes_of(pool)[0].name, pool.shape)
+            if route.scope in draft.scopes_with_pause:
+                continue
             draft.plan.warm[name] = wanted
             missing = wanted - _claim(draft, supply, route, wanted, expiring=False)
             # An expiring allocation needs a replacement, and stays warm until that is ready.
