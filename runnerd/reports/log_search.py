@@ -3,6 +3,7 @@
 The search goes by the lines' codes and values, so their words may change. Every call blocks.
 """
 
+import difflib
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -17,6 +18,7 @@ _ENDINGS = {
     (LogEvent.ALLOCATION_STATE, AllocationState.ENDED),
     (LogEvent.RUNNER_STATE, RunnerState.ENDED),
 }
+_LIKENESS = 0.75  # of a suggestion; all ids are somewhat alike
 
 
 class Subject(NamedTuple):
@@ -55,6 +57,13 @@ def _find_by_id(state_dir: Path, number: str, allocations: list[str]) -> Subject
                 if line.code == code and line.value == number:
                     return Subject(allocation, "" if line.source == allocation else line.source)
     return None
+
+
+def nearest(state_dir: Path, name: str, live_allocations: Iterable[str], ids: Iterable[int]) -> str:
+    """Return the allocation or the id that a wrong `name` is closest to, or "" if none is close."""
+    allocations = {*live_allocations, *allocation_logs.allocations(state_dir)}
+    known = {*allocations, *(one.rpartition(".")[2] for one in allocations), *map(str, ids)}
+    return next(iter(difflib.get_close_matches(name, known - {name}, 1, _LIKENESS)), "")
 
 
 def lines_of(state_dir: Path, subject: Subject, live_output: str = "") -> list[Line]:

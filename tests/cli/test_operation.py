@@ -105,6 +105,40 @@ async def test_logs_follow_a_job_from_its_wait_to_its_end_and_outlast_the_daemon
     assert (status, "there is no log of ../token" in stderr) == (1, True)
 
 
+async def test_logs_of_a_run_show_each_job_that_ran_or_waits(runnerd, gate):
+    await runnerd.start(pools={"box": LOCAL_POOL | {"max_runners": 1}})
+    other, first = runnerd.queue(labels=["other"]), runnerd.queue(gate.step, name="first")
+    await runnerd.until(gate.reached)
+    second = runnerd.world.queue(first.run, "second", ["box"])
+    await runnerd.until(lambda: sum(bool(job["reason"]) for job in runnerd.status("jobs")) == 2)
+    url = f"https://git.example.test/{REPOSITORY}/actions/runs/{first.run.id}"
+    args = ("logs", "-c", runnerd.config, f"{url}?pr=1", "-f")
+    process = await runnerd.spawn(*args, stdout=asyncio.subprocess.PIPE)
+    await process.stdout.readuntil(f"Job {second.id} is queued: ".encode())
+    gate.open()
+    assert f"took job {second.id}" in (await process.communicate())[0].decode()
+
+    runnerd.world.cancel(other)
+    await runnerd.finish(first, second)
+    await runnerd.stop()
+    (runnerd.state_dir / "status.json").unlink()  # so only the records know the run
+    for name in (str(first.run.id), f"{url}/attempts/1"):
+        text = await out(runnerd, "logs", name)
+        assert re.findall(r"(?m)^== job \d+: (\w+)", text) == ["first", "second"]
+        assert text.count("Listening for Jobs") == 2
+    text = await out(runnerd, "logs", f"{url}/job/{second.id}")
+    assert re.findall(r"took job (\d+)", text) == [str(second.id)]
+    status, _, stderr = await runnerd.command("logs", first.runner.name[:-3])
+    assert (status, f"did you mean {first.runner.name[:-2]}?" in stderr) == (1, True)
+
+
+async def test_logs_find_an_allocation_whose_short_name_looks_like_an_id(runnerd):
+    runnerd.configure()
+    (runnerd.state_dir / "logs").mkdir(parents=True)
+    (runnerd.state_dir / "logs/ci.box.01234567.log").write_text("its output\n")
+    assert "its output" in await out(runnerd, "logs", "01234567")
+
+
 async def test_usage_adds_up_with_the_daemon_running_or_not(runnerd, gate):
     await with_a_gpu(runnerd, "-box")
     job = runnerd.queue(gate.step, "sleep 0.5")
