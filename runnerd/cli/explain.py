@@ -9,7 +9,7 @@ import typer
 from runnerd.cli.common import ConfigOption, config_path
 
 EXAMPLES = (
-    "runnerd explain .github/workflows",
+    "runnerd explain",
     "runnerd explain gpu.yml --repository acme/solver",
     "runnerd explain gpu.yml --config new.toml --json",
 )
@@ -17,13 +17,15 @@ EXAMPLES = (
 
 def explain(
     workflows: Annotated[
-        list[Path],
+        list[Path] | None,
         typer.Argument(
             metavar="WORKFLOW",
-            help="Workflow files, or directories of them.",
+            help="Workflow files, or directories of them. "
+            "Default: this repository's .github/workflows.",
+            show_default=False,
             readable=False,  # one unreadable file must not stop the others
         ),
-    ],
+    ] = None,
     config: ConfigOption = None,
     repository: Annotated[
         str | None,
@@ -42,6 +44,7 @@ def explain(
     from runnerd.workflows import files, report, repositories
     from runnerd.workflows.answers import Judge, Verdict
 
+    workflows = workflows or [repositories.workflows_here()]
     settings = load_without_secrets(config_path(config))
     repository = repositories.choose(settings, repository, workflows[0])
 

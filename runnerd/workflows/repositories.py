@@ -11,6 +11,8 @@ from runnerd.config.settings import Config
 
 BAD_REPOSITORY_FLAG = "bad-repository-flag"
 REPOSITORY_NOT_SERVED = "repository-not-served"
+NO_WORKFLOWS = "no-workflows"
+_WORKFLOWS = ".github/workflows"
 
 
 def choose(config: Config, given: str | None, workflow: Path) -> str:
@@ -34,6 +36,26 @@ def choose(config: Config, given: str | None, workflow: Path) -> str:
         f"github.scopes does not cover {name}{suggest(name, patterns)}",
         code=REPOSITORY_NOT_SERVED,
         key="github.scopes",
+    )
+
+
+def workflows_here() -> Path:
+    """Return the workflows' directory of the repository that holds the current directory.
+
+    The path is relative. Raises ConfigError if there is no such directory.
+    """
+    here = Path.cwd()
+    upwards = [here, *here.parents]
+    root = next((one for one in upwards if os.path.lexists(one / ".git")), None)
+    # GitHub reads only the directory at the root. An export has no .git to show where that is.
+    for directory in [root] if root else upwards:
+        if os.path.isdir(directory / _WORKFLOWS):
+            return Path(os.path.relpath(directory / _WORKFLOWS, here))
+    where = f"the repository {root}" if root else f"{here} or any directory above it"
+    raise ConfigError(
+        f"there is no {_WORKFLOWS} in {where}",
+        code=NO_WORKFLOWS,
+        fix="run this in a repository that has workflows, or name the files",
     )
 
 
