@@ -44,7 +44,7 @@ def _backends(status: dict[str, Any]) -> set[str]:
 
 def _name_argument(text: str) -> Any:
     return typer.Argument(
-        metavar="[NAME]", help=text, autocompletion=_complete_name, show_default=False
+        metavar="NAME", help=text, autocompletion=_complete_name, show_default=False
     )
 
 
