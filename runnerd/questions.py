@@ -5,7 +5,7 @@ This is outside `init/` because each scheduler asks its own questions, and a bac
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol, TypeVar
@@ -43,6 +43,19 @@ class Flags:
     runner_group: str | None = None
     cpus: str | None = None
     memory: str | None = None
+    ssh: str | None = None
+    ssh_config: Path | None = None
+    ssh_client: str | None = None
+    pool_name: str | None = None
+    backend_name: str | None = None
+
+    def first_given(self, names: Iterable[str]) -> str:
+        """Return the first of these options that was given, as it is typed, or "" if none was."""
+        return next((_as_typed(name) for name in names if getattr(self, name) is not None), "")
+
+
+def _as_typed(name: str) -> str:
+    return "--" + name.replace("_", "-")
 
 
 class Terminal(Protocol):
@@ -79,7 +92,7 @@ class Questions:
         `parse` raises ValueError for a bad value. That repeats the question, or becomes a
         ConfigError if the value came from the flag. An `obvious` default is taken without asking.
         """
-        given, flag = getattr(self.flags, name), "--" + name.replace("_", "-")
+        given, flag = getattr(self.flags, name), _as_typed(name)
         takes_default = default is not None and (obvious or self.yes)
         while given is None and self.terminal and not takes_default:
             try:

@@ -7,6 +7,7 @@ from runnerd.backends.interviews import Hardware
 from runnerd.config.github import Scope
 
 GITHUB = "https://github.com"
+BOXES = "hosts"  # the type of backend for machines with no scheduler
 
 
 @dataclass
@@ -20,3 +21,4 @@ class Answers:
     backend: dict[str, Any] = field(default_factory=dict)  # keys that any type of backend has
     pool: dict[str, Any] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)  # printed when the config has been written
+    has_backend: bool = False  # the config has the backend already, so only the pool is new

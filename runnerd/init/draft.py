@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from runnerd.agent.messages import LONGEST_JOB
-from runnerd.backends.interviews import TimeLimit
+from runnerd.backends.interviews import Hardware, TimeLimit
 from runnerd.config.backends import LOCAL
 from runnerd.config.locate import ConfigError
 from runnerd.config.pools import Pool
-from runnerd.init.answers import GITHUB, Answers
+from runnerd.init.answers import BOXES, GITHUB, Answers
 from runnerd.text import printable, span
 
 # Where the scheduler allows only this long, shorter timeouts leave more of the time to the job.
@@ -39,20 +39,21 @@ def text(answers: Answers, secret: Path, state_dir: Path | None) -> str:
         "app_id": answers.app_id,
         "private_key_file" if answers.app_id else "token_file": str(secret),
     }
-    tables: dict[str, dict[str, Any]] = {"github": github}
-    hardware, backend_name = answers.hardware, None
-    limit, scheduler = TimeLimit(), ""
-    if hardware and hardware.scheduler:
-        limit, scheduler = hardware.time_limit, hardware.scheduler
-        backend_name = hardware.backend_name
-        tables[f"backends.{backend_name}"] = hardware.backend | answers.backend
-    elif any(answers.backend.values()):  # with no settings, this machine needs no table
-        tables[f"backends.{LOCAL}"] = {"type": "hosts", "hosts": [LOCAL], **answers.backend}
-    timeouts, longest_job, timeout_comment = _timeouts(limit, scheduler)
+    parts = ["# Written by runnerd init. After a change, run: runnerd check"]
+    if state_dir:
+        parts.append("\n".join(_lines({"state_dir": str(state_dir)}, _COMMENTS)))
+    parts += [_table("github", github, _COMMENTS), *pool_tables(answers)]
+    return "\n\n".join(parts) + "\n"
+
+
+def pool_tables(answers: Answers) -> list[str]:
+    """Return the TOML of the backend's table, if it needs a new one, and then of the pool's."""
+    hardware = answers.hardware or Hardware(LOCAL, {}, answers.name)
+    timeouts, longest_job, timeout_comment = _timeouts(hardware.time_limit, hardware.scheduler)
+    backend_name = None if hardware.backend_name == LOCAL else hardware.backend_name
     first_keys = {"backend": backend_name, "labels": None, "max_runners": 4}
-    pool_name = json.dumps(answers.name) if "." in answers.name else answers.name
     limits = answers.pool.get("limits", {}) | {"time": longest_job}
-    tables[f"pools.{pool_name}"] = first_keys | timeouts | answers.pool | {"limits": limits}
+    pool = first_keys | timeouts | answers.pool | {"limits": limits}
 
     label = answers.pool.get("labels", [answers.name])[-1]
     example = f"{label}/time={timeouts['job_timeout']}"
@@ -60,11 +61,20 @@ def text(answers: Answers, secret: Path, state_dir: Path | None) -> str:
         "job_timeout": timeout_comment,
         "limits": f"The most that a job may ask for, as in runs-on: {printable(example)}",
     }
-    lines = ["# Written by runnerd init. After a change, run: runnerd check"]
-    lines += ["", *_lines({"state_dir": str(state_dir)}, comments)] if state_dir else []
-    for title, values in tables.items():
-        lines += ["", f"[{title}]", *_lines(values, comments)]
-    return "\n".join(lines) + "\n"
+    tables = [_table(f"pools.{_key(answers.name)}", pool, comments)]
+    # With no settings, this machine needs no table.
+    if not answers.has_backend and (hardware.backend or any(answers.backend.values())):
+        backend = (hardware.backend or {"type": BOXES, "hosts": [LOCAL]}) | answers.backend
+        tables.insert(0, _table(f"backends.{_key(hardware.backend_name)}", backend, comments))
+    return tables
+
+
+def _key(name: str) -> str:
+    return json.dumps(name) if "." in name else name
+
+
+def _table(title: str, values: dict[str, Any], comments: dict[str, str]) -> str:
+    return "\n".join([f"[{title}]", *_lines(values, comments)])
 
 
 def _timeouts(limit: TimeLimit, scheduler: str) -> tuple[dict[str, str], str, str]:

@@ -2,13 +2,16 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from runnerd.agent.relay.detach import user_name
 from runnerd.agent.system import filesystems
 from runnerd.config.backends import BackendBase
+from runnerd.init.ssh_shell import SshShell
 
 _SHARED_FILESYSTEMS = ("lustre", "gpfs", "nfs", "nfs4", "beegfs", "ceph", "wekafs", "panfs")
+_PROJECT_VARIABLES = ("WORK", "PROJECT")
+_TIMEOUT = 15
 
 
 def propose_work_dir(account: str, in_container: bool) -> str:
@@ -25,16 +28,31 @@ def propose_work_dir(account: str, in_container: bool) -> str:
     return ""
 
 
+def propose_over_ssh(shell: SshShell, account: str) -> str:
+    """Do the same on another machine, going only by its variables. `check` tests the filesystem."""
+    variables = shell.facts.variables
+    project_places = (variables.get(name, "") for name in _PROJECT_VARIABLES)
+    for place in filter(os.path.isabs, (*_scratch_places(account, variables), *project_places)):
+        if shell.run(["test", "-d", place, "-a", "-w", place], _TIMEOUT).code == 0:
+            is_own = shell.run(["test", "-O", place], _TIMEOUT).code == 0
+            return os.path.join(place, "runnerd" if is_own else f"runnerd-{shell.user}")
+    return ""
+
+
+def _scratch_places(account: str, variables: Mapping[str, str]) -> Iterator[str]:
+    for name in ("SCRATCH", "CINECA_SCRATCH", "VSC_SCRATCH", f"SCRATCH_{account}"):
+        yield variables.get(name, "")
+    if account and variables.get("MEMBERWORK"):  # at OLCF
+        yield os.path.join(variables["MEMBERWORK"], account)
+
+
 def _places(account: str) -> Iterator[str]:
     """Yield personal scratch space first, then the project's, then space that is not purged."""
-    for name in ("SCRATCH", "CINECA_SCRATCH", "VSC_SCRATCH", f"SCRATCH_{account}"):
-        yield os.environ.get(name, "")
-    if account and os.environ.get("MEMBERWORK"):  # at OLCF
-        yield os.path.join(os.environ["MEMBERWORK"], account)
+    yield from _scratch_places(account, os.environ)
     # These paths are guesses, so they count only on a shared filesystem: compute nodes cannot
     # see a login node's own /scratch.
     for name in filter(None, (user_name(), account)):
         if filesystems.filesystem_type(f"/scratch/{name}") in _SHARED_FILESYSTEMS:
             yield f"/scratch/{name}"
-    for name in ("WORK", "PROJECT"):
+    for name in _PROJECT_VARIABLES:
         yield os.environ.get(name, "")

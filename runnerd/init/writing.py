@@ -13,9 +13,9 @@ from runnerd.config.locate import ConfigError, read_text
 _SECRETS = "runnerd-secrets"
 
 
-def require_absent(path: Path) -> None:
+def require_absent(path: Path, fix: str = "edit it, or move it away") -> None:
     if os.path.lexists(path):
-        raise ConfigError(f"{path} exists, and init overwrites nothing; edit it, or move it away")
+        raise ConfigError(f"{path} exists, and init overwrites nothing; {fix}")
 
 
 def secrets_dir(config: Path) -> Path:
@@ -67,12 +67,15 @@ def write(
         try:
             load(config)
         except ConfigError as error:
-            problems = "\n  ".join(error.problems) or str(error)
-            raise ConfigError(
-                f"nothing was written, as the config would not load:\n  {problems}"
-            ) from None
+            raise not_loadable(error) from None
         undo.pop_all()
     return list(files)
+
+
+def not_loadable(error: ConfigError) -> ConfigError:
+    """Return the error for a config that init has drafted, and that fails to load."""
+    problems = "\n  ".join(error.problems) or str(error)
+    return ConfigError(f"nothing was written, as the config would not load:\n  {problems}")
 
 
 def _create(path: Path, text: str, undo: contextlib.ExitStack) -> None:

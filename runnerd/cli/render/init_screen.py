@@ -10,9 +10,11 @@ import textwrap
 from collections import Counter
 from pathlib import Path
 
+from runnerd.agent.messages import Inventory
 from runnerd.agent.relay.detach import lingers
 from runnerd.cli.common import fail
 from runnerd.config import locate
+from runnerd.config.warning import ConfigWarning
 from runnerd.init import systemd_unit
 from runnerd.init.answers import Answers
 from runnerd.init.detection import Detected
@@ -47,19 +49,30 @@ class Terminal:
 
 
 def show_detected(seen: Detected) -> None:
-    """Print what init found on this machine."""
-    rows = []
+    """Print what init found on the machines that it looked at."""
+    machines, rows = seen.machines, []
+    if machines and not machines.shell:
+        return
     if remote := seen.remote:
         rows.append(("git remote", "/".join(filter(None, remote))))
     for cluster in seen.clusters.values():
         rows += cluster.describe()
     rows.append(("engines", ", ".join(seen.engines) or "none"))
-    models = Counter(gpu.name for gpu in seen.inventory.gpus)
-    rows.append(("local GPUs", ", ".join(f"{n} {name}" for name, n in models.items()) or "none"))
-    print("Found here")
+    if machines:
+        found = machines.inventories.items()
+        rows += [("GPUs", f"{target}: {_gpus(inventory)}") for target, inventory in found]
+        print(_fill(f"Found on {', '.join(machines.targets)}"))
+    else:
+        rows.append(("local GPUs", _gpus(seen.inventory)))
+        print("Found here")
     for title, text in rows:
         print(_fill(text, f"  {title:12}"))
     sys.stdout.flush()
+
+
+def _gpus(inventory: Inventory) -> str:
+    models = Counter(gpu.name for gpu in inventory.gpus)
+    return ", ".join(f"{count} {name}" for name, count in models.items()) or "none"
 
 
 def show_notes(answers: Answers) -> None:
@@ -77,7 +90,7 @@ def show_ending(written: list[Path], config: Path, labels: list[str], has_unit: 
     print()
     for path in written:
         print(f"Wrote {printable(_short(path))}")
-    option = "" if locate.find(None) == config else f" --config {_short(config)}"
+    option = _config_option(config)
     steps = [f"runnerd check --launch{option}", f"runnerd run{option}"]
     if has_unit:
         steps[1:] = ["systemctl --user daemon-reload", "systemctl --user enable --now runnerd"]
@@ -91,6 +104,32 @@ def show_ending(written: list[Path], config: Path, labels: list[str], has_unit: 
     if has_unit and any(name.lower() == "https_proxy" for name in os.environ):
         advice = "The service will not have your https_proxy. Set it with Environment= in the unit."
         print("\n" + _fill(advice))
+    _show_runs_on(labels)
+
+
+def show_addition(
+    config: Path, tables: list[str], answers: Answers, warnings: list[ConfigWarning], is_live: bool
+) -> None:
+    """Print what was added to a config, its new warnings, and the next steps."""
+    print(f"\nAdded to {printable(_short(config))}:")
+    for table in tables:
+        print("", *(f"  {printable(line)}" for line in table.split("\n")), sep="\n")
+    for warning in warnings:
+        print("\n" + _fill(f"Warning: {warning}"))
+    option = _config_option(config)
+    print("\nNext, test it with a real allocation, and have the daemon take it up:")
+    print(printable(f"  runnerd check --launch --pool {answers.name}{option}"))
+    print(printable(f"  runnerd reload{option}"))
+    if not is_live:
+        print(_fill("No daemon answers on this machine. One that starts later needs no reload."))
+    _show_runs_on(answers.pool["labels"])
+
+
+def _config_option(config: Path) -> str:
+    return "" if locate.find(None) == config else f" --config {_short(config)}"
+
+
+def _show_runs_on(labels: list[str]) -> None:
     print("\nThen, in a workflow's job:")
     print(f"  runs-on: [{', '.join(map(_yaml, labels))}]")
 

@@ -66,7 +66,9 @@ async def test_init_check_and_run_lead_to_a_gpu_job_with_no_file_edited(
     assert cluster.allocations("%C %m", "all").count("4 8000M") >= 2  # an eighth of the node
 
 
-async def test_init_asks_on_a_terminal_and_fits_the_partition(runnerd, cluster, apptainer, sandbox):
+async def test_init_asks_on_a_terminal_and_fits_the_partition_and_adds_pools(
+    runnerd, cluster, apptainer, sandbox, box
+):
     log_in(runnerd, cluster, apptainer)
     async with Pty(runnerd, "init", "--url", runnerd.github.url) as terminal:
         await terminal.answer("organisation: ", "not a scope")
@@ -85,6 +87,21 @@ async def test_init_asks_on_a_terminal_and_fits_the_partition(runnerd, cluster, 
     assert config["pools"]["cpu"]["job_timeout"] == "24m"
     status, out, _ = await runnerd.bare_command("check")
     assert (status, "a node for 30m in partition short" in out) == (0, True), out
+
+    status, _, err = await runnerd.bare_command("init", "--add", "--gpu-type", "a100")
+    assert status == 0, err
+    login = ("--ssh", "box", "--ssh-config", box.config, "--work-dir", runnerd.work_dir)
+    no_docker = f"export DOCKER_HOST={runnerd.env['DOCKER_HOST']}"
+    prologue = ("--prologue", f"{no_docker}; {cluster.prologue(apptainer.parent)}")
+    status, _, err = await runnerd.bare_command(
+        "init", "--add", *login, *prologue, "--gpu-type", "mi250x", "--image", sandbox
+    )
+    assert status == 0, err
+    pools = tomllib.loads((runnerd.directory / ".config/runnerd/config.toml").read_text())["pools"]
+    assert [pool["backend"] for pool in pools.values()] == ["cluster", "cluster", "cluster-2"]
+    assert (pools["mi250x"]["cpus"], pools["mi250x"]["memory"]) == (4, "8000M")
+    status, out, _ = await runnerd.bare_command("check")
+    assert status == 0, out
 
 
 async def test_check_names_what_slurm_would_refuse_or_never_start(runnerd, site, cluster):
