@@ -1,7 +1,7 @@
 """What a scheduler gives `runnerd init`, so that init can write a first config for it.
 
 A scheduler's `interview` module, which the registry names, has the two members of
-`InterviewModule`. Init calls `detect()` for every scheduler, shows what each found, and lets the
+`InterviewModule`. Init calls `detect` for every scheduler, shows what each found, and lets the
 one that the user chooses ask its own questions. All of these calls may block.
 """
 
@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
+from runnerd.backends.shells import Shell
 from runnerd.questions import Questions
 from runnerd.text import counted
 
@@ -32,14 +33,14 @@ class Hardware:
     pool_name: str  # also the pool's own label, such as "a100"
     pool: dict[str, Any] = field(default_factory=dict)  # keys for [pools.NAME]
     programs: list[str] = field(default_factory=list)  # those that the daemon must find on PATH
-    scheduler: str = ""  # its name for people; empty if jobs run on this machine
+    scheduler: str = ""  # its name for people; empty if there is no scheduler
     account: str = ""  # some sites name a scratch directory after it
     time_limit: TimeLimit = field(default_factory=TimeLimit)
     notes: list[str] = field(default_factory=list)  # printed when the config has been written
 
 
 class Cluster(Protocol):
-    """What one scheduler's commands show on this machine, if they are here at all."""
+    """What one scheduler's commands show on the machine, if they are there at all."""
 
     @property
     def missing_program(self) -> str:
@@ -61,7 +62,7 @@ class InterviewModule(Protocol):
     # reads it. Init copies them into the backend's `prologue`.
     VARIABLES: Mapping[str, str]
 
-    def detect(self) -> Cluster: ...
+    def detect(self, shell: Shell) -> Cluster: ...
 
 
 def ask_for_gpus(questions: Questions, most: int | None, where: str) -> int:

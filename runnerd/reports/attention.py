@@ -25,7 +25,9 @@ def concerns(report: StatusReport) -> list[Concern]:
         found.append(_concern(mismatch.code, mismatch.text))
     held_back = [pool for pool in report["pools"] if pool_needs_attention(pool)]
     found += _problems(report)
-    found += (_pool(pool) for pool in held_back if pool["reason"] not in report["problems"])
+    of_pools = (_pool(pool) for pool in held_back if pool["reason"] not in report["problems"])
+    found += {concern["text"]: concern for concern in of_pools}.values()
+    found += _paused_repositories(report)
     for host in report["hosts"]:
         found += _host(host, held_back)
     return [*found, *_stuck_jobs(report)]
@@ -65,8 +67,18 @@ def _problems(status: Status) -> Iterator[Concern]:
 
 def _pool(pool: PoolStatus) -> Concern:
     subject, reason = f"pool {pool['name']}", pool["reason"]
-    text = reason if reason.startswith(f"{subject} ") else f"{subject}: {reason}"
+    # A pause's reason names what is paused, which may be many pools at once.
+    names_itself = reason.startswith(f"{subject} ") or pool.get("reason_code") == "pool-paused"
+    text = reason if names_itself else f"{subject}: {reason}"
     return _concern(ProblemCode.POOL_HELD_BACK, text, pool["retry_at"])
+
+
+def _paused_repositories(status: Status) -> Iterator[Concern]:
+    for pause in status.get("pauses", ()):
+        if pause["kind"] == "repository":
+            name = pause["name"]
+            text = f"repository {name} is paused; undo that with: runnerd resume {name}"
+            yield _concern(ProblemCode.REPOSITORY_PAUSED, text)
 
 
 def _host(host: HostStatus, listed_pools: list[PoolStatus]) -> Iterator[Concern]:

@@ -37,6 +37,7 @@ class ProblemCode(StrEnum):
     # Pools, hosts and jobs
     POOL_HELD_BACK = "pool-held-back"
     HOST_PAUSED = "host-paused"
+    REPOSITORY_PAUSED = "repository-paused"
     HOST_QUARANTINED = "host-quarantined"
     GPU_QUARANTINED = "gpu-quarantined"
     JOBS_STUCK = "jobs-stuck"

@@ -55,6 +55,16 @@ def test_one_cause_is_listed_once():
     )
 
 
+def test_pause_of_many_pools_is_listed_once_and_so_is_that_of_a_repository():
+    paused = pool("paused", "all pools are paused", reason_code="pool-paused")
+    pauses = [{"kind": "all", "name": ""}, {"kind": "repository", "name": "acme/a"}]
+    found = listed(pools=[paused, paused | {"name": "cpu"}], pauses=pauses)
+    assert [code for code, _ in found] == [
+        ProblemCode.POOL_HELD_BACK,
+        ProblemCode.REPOSITORY_PAUSED,
+    ]
+
+
 def test_problems_of_the_first_release_are_listed_although_they_have_no_codes():
     status = json.loads((pinned.RELEASES[0] / "status.json").read_text())
     first, *_ = attention.concerns(status | {"live": False, "problems": ["no route"]})

@@ -1,11 +1,11 @@
 """Slurm's part of `runnerd init`: the partition, the account and the GPUs."""
 
 import math
-import shutil
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from runnerd.backends.interviews import Hardware, TimeLimit, ask_for_gpus
+from runnerd.backends.shells import THIS_MACHINE, Shell
 from runnerd.backends.slurm import detection
 from runnerd.backends.slurm.partitions import Partition, joined
 from runnerd.backends.slurm.share_interview import ShareInterview
@@ -20,20 +20,21 @@ _ANY_TYPE = "any"
 _ROOMY_TIME_LIMIT = 2 * 3600  # a partition with less is probably meant for debugging
 
 
-def detect() -> "SlurmCluster":
+def detect(shell: Shell) -> "SlurmCluster":
     """Look for Slurm on PATH, and ask it for the partitions and the user's accounts."""
-    if not shutil.which("sbatch"):
+    if not shell.has("sbatch"):
         return SlurmCluster(missing_program="sbatch")
-    partitions, problem = detection.list_partitions()
+    partitions, problem = detection.list_partitions(shell)
     if not partitions:
         return SlurmCluster(problem=problem)
-    with_hidden, _ = detection.list_partitions("--all")
-    return SlurmCluster(partitions, partitions | with_hidden, detection.list_accounts())
+    with_hidden, _ = detection.list_partitions(shell, "--all")
+    accounts = detection.list_accounts(shell)
+    return SlurmCluster(partitions, partitions | with_hidden, accounts, shell=shell)
 
 
 @dataclass(frozen=True)
 class SlurmCluster:
-    """What Slurm's commands show on this machine."""
+    """What Slurm's commands show on one machine."""
 
     partitions: dict[str, Partition] = field(default_factory=dict)
     # The user may name a hidden partition, but init never proposes one.
@@ -41,6 +42,7 @@ class SlurmCluster:
     accounts: list[str] = field(default_factory=list)  # the default first
     problem: str = ""  # why there are no partitions
     missing_program: str = ""
+    shell: Shell = THIS_MACHINE
 
     @property
     def responds(self) -> bool:
@@ -62,7 +64,7 @@ class SlurmCluster:
         most = partition.most_gpus(gpu_type) if partition else None
         gpus = ask_for_gpus(questions, most, f"the largest such node of {names}")
         gpu_type = gpu_type if gpus else ""
-        share = ShareInterview(questions, partition, gpus, gpu_type).run()
+        share = ShareInterview(questions, self.shell, partition, gpus, gpu_type).run()
 
         options = {"partition": names, "account": account, "gpu_type": gpu_type}
         pool = {

@@ -4,6 +4,7 @@ import math
 import re
 from typing import NamedTuple
 
+from runnerd.backends.shells import Shell
 from runnerd.backends.slurm import detection, node_share
 from runnerd.backends.slurm.partitions import Node, Partition
 from runnerd.config.sizes import Limits
@@ -26,7 +27,12 @@ class ShareInterview:
     """Proposes the share of a node that goes with the pool's GPUs, and checks the user's own."""
 
     def __init__(
-        self, questions: Questions, partition: Partition | None, gpus: int, gpu_type: str
+        self,
+        questions: Questions,
+        shell: Shell,
+        partition: Partition | None,
+        gpus: int,
+        gpu_type: str,
     ) -> None:
         self._questions = questions
         self._gpus = gpus
@@ -34,8 +40,9 @@ class ShareInterview:
         self._rules = node_share.Rules()
         if partition:
             fitting = [node for node in partition.nodes if node.count(gpu_type) >= gpus]
-            self._nodes = detection.usable_nodes([n for n in fitting if n.in_service] or fitting)
-            self._rules = detection.partition_rules(partition.name.split(","))
+            in_service = [node for node in fitting if node.in_service]
+            self._nodes = detection.usable_nodes(shell, in_service or fitting)
+            self._rules = detection.partition_rules(shell, partition.name.split(","))
 
     def run(self) -> Share:
         cpus = self._ask_for_cpus()
