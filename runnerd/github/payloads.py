@@ -56,6 +56,9 @@ class _Job(BaseModel):
     created_at: Any = None  # validated later, because a job with a bad date can still be served
     started_at: Any = None  # older payloads have only this, even while queued
     head_sha: Any = None  # only `report_waits` needs it
+    # These two are only reported, so a job is served even if they are malformed.
+    workflow_name: Any = None
+    conclusion: Any = None
 
 
 class _Run(BaseModel):
@@ -64,9 +67,10 @@ class _Run(BaseModel):
     status: Name | None = None
     repository: _Repository
     head_repository: _Repository | None = None
-    # These two only guide polling, so a run is served even if they are malformed.
+    # These only guide polling or are reported, so a run is served even if they are malformed.
     path: Any = None
     created_at: Any = None
+    actor: Any = None  # not triggering_actor, which is runnerd's own account when it re-runs a job
 
 
 class _Delivery(BaseModel):
@@ -83,6 +87,7 @@ class Run(NamedTuple):
     status: str = ""
     workflow: str = ""  # the path of its file
     created_at: float | None = None
+    actor: str = ""  # the login of the person who started it
 
 
 class Delivery(NamedTuple):
@@ -170,6 +175,7 @@ def parse_run(body: Any) -> Run:
         run.status or "",
         run.path[:200] if isinstance(run.path, str) and run.path.isprintable() else "",
         _plausible_date(run.created_at),
+        _short_text(run.actor.get("login")) if isinstance(run.actor, dict) else "",
     )
 
 
@@ -207,7 +213,7 @@ def _job(job: _Job, status: str, repository: str) -> Job:
         id=job.id,
         run_id=job.run_id,
         repository=sys.intern(repository),
-        name=job.name[:200].encode(errors="replace").decode(),
+        name=_short_text(job.name),
         labels=_label_set(tuple(job.labels)),
         state=state,
         created_at=created_at or started_at or 0.0,
@@ -216,7 +222,14 @@ def _job(job: _Job, status: str, repository: str) -> Job:
         started_at=started_at if started else None,
         spelled_label=sys.intern(job.labels[0]) if may_be_sized else "",
         commit=sys.intern(job.head_sha) if _is_commit(job.head_sha) else "",
+        workflow=_short_text(job.workflow_name),
+        conclusion=_short_text(job.conclusion) if state is JobState.COMPLETED else "",
     )
+
+
+def _short_text(value: Any) -> str:
+    """Return the start of a name in a form that can be stored, or "" if it is not text."""
+    return value[:200].encode(errors="replace").decode() if isinstance(value, str) else ""
 
 
 def _is_commit(value: Any) -> bool:

@@ -1,8 +1,8 @@
 """The JSON of the stand-in's REST replies and webhook deliveries.
 
 Each object has the fields that GitHub's API description requires, and no others. So a test fails if
-runnerd relies on a field that GitHub does not promise. The exceptions are three fields that only
-ever add an approval: a run's actor, a review's date and a comment's text.
+runnerd relies on a field that GitHub does not promise. The exceptions are three fields that runnerd
+can do without: a run's actor, a review's date and a comment's text.
 """
 
 import time
@@ -211,7 +211,7 @@ class Payloads:
             "run_id": job.run.id,
             "run_url": f"{self.api}/{base}/runs/{job.run.id}",
             "name": job.name,
-            "workflow_name": "CI",
+            "workflow_name": job.run.title,
             "head_branch": job.run.branch,
             "head_sha": job.run.commit,
             "status": job.status,

@@ -29,6 +29,7 @@ T = TypeVar("T")
 R = TypeVar("R", bound=Record)
 
 _RECENT = 20  # how many ended allocations and runners stay in memory, for `status`
+_JUST_ENDED = 1000  # how many ended runners stay in memory, for late news of their jobs
 _TIMEOUT = 60
 
 
@@ -52,6 +53,7 @@ class Store:
         self.backoffs: dict[str, Backoff] = {}
         self.pool_health: dict[str, PoolHealth] = {}
         self.recently_ended: deque[Allocation | Runner] = deque(maxlen=_RECENT)
+        self.just_ended: dict[str, Runner] = {}  # the last runners to end after a job; see `amend`
         self.lost_jobs: dict[str, LostJob] = {}
         self.pauses: dict[str, Pause] = {}
         self.approved_commits: dict[str, ApprovedCommit] = {}
@@ -110,6 +112,17 @@ class Store:
             live.pop(record.name, None)
             if isinstance(record, Allocation | Runner):
                 self.recently_ended.append(record)
+            if isinstance(record, Runner) and record.busy_at is not None:
+                self.just_ended[record.name] = record
+                if len(self.just_ended) > _JUST_ENDED:
+                    del self.just_ended[next(iter(self.just_ended))]
+
+    def amend(self, runner: Runner) -> None:
+        """Replace one of the runners in `just_ended`."""
+        before = self.just_ended[runner.name]
+        self.just_ended[runner.name] = self._unsaved[Runner, runner.name] = runner
+        if before in self.recently_ended:
+            self.recently_ended[self.recently_ended.index(before)] = runner
 
     def clear_backoff(self, name: str) -> None:
         if self.backoffs.pop(name, None):

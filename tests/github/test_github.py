@@ -209,6 +209,28 @@ async def test_deliveries_cost_one_read_per_run(github):
     assert len(github.calls) == 1
 
 
+@pytest.mark.parametrize("source", ["poll", "webhook"])
+async def test_job_has_its_actor_workflow_and_conclusion(github, source):
+    api, job = Api(github), queue(github)
+    job.run.actor, job.run.triggering_actor, job.run.title = "ada", "someone-else", "Nightly"
+    if source == "poll":
+        await api.poll()
+    else:
+        async with api.settling():
+            api.deliver(job, "queued")
+            await until(lambda: api.cache.knows_origin(job.run.id))
+    seen = api.cache.jobs[job.id]
+    assert (seen.actor, seen.workflow, seen.conclusion) == ("ada", "Nightly", "")
+    assert seen.origin == Origin("push", fork=False)
+    reads_of_run = [call for call in github.calls if call.path.endswith(f"/runs/{job.run.id}")]
+    assert len(reads_of_run) == (source == "webhook")  # which its origin needs anyway
+
+    job.conclusion = "failure"
+    api.deliver(job, "completed")
+    seen = api.cache.jobs[job.id]
+    assert (seen.actor, seen.workflow, seen.conclusion) == ("ada", "Nightly", "failure")
+
+
 async def test_gated_job_is_demand_only_once_github_says_so(github):
     api, job = Api(github), queue(github, status="waiting")
     async with api.settling():

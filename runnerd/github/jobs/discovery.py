@@ -161,7 +161,7 @@ class Discovery:
             is_new = listed.id not in repository.runs
             run = agenda.follow_run(repository, listed.id)
             has_moved_on = are_newest and run.status not in ("", listed.status)
-            run.workflow, run.origin = listed.workflow, listed.origin
+            run.workflow, run.origin, run.actor = listed.workflow, listed.origin, listed.actor
             if are_newest:  # the lists by status may be behind
                 run.status = listed.status
             if run.has_our_job:
@@ -185,11 +185,13 @@ class Discovery:
 
     async def _read_jobs(self, repository: FollowedRepository, run: FollowedRun) -> None:
         began, name = clock.now(), repository.name
+        if run.is_recalled and not run.origin:
+            await self._read_recalled(name, run)
+        self._note_origin(run)  # a job that has finished gets its actor only as it is read
         try:
             await self._reader.read_jobs(name, run.id)
-        finally:  # the jobs that could be read need their origin to be served
-            if run.origin:
-                self._cache.note_origin(run.id, run.origin)
+        finally:  # the jobs that could be read need their origin, which may have been pruned
+            self._note_origin(run)
         await self._reader.read_origin(name, run.id, urgent=False)
         if repository.runs.get(run.id) is not run:  # a list has shown it as finished meanwhile
             return
@@ -202,6 +204,17 @@ class Discovery:
             has_news = self._unfinished_jobs(run) or run.id in repository.listed_runs  # meanwhile
             if (not present or present.status == "completed") and not has_news:
                 self._agenda.drop_run(repository, run.id)
+
+    async def _read_recalled(self, repository: str, run: FollowedRun) -> None:
+        """Read a run that may have finished while no daemon ran, as its jobs need their actor."""
+        run.is_recalled = False
+        with contextlib.suppress(GitHubError):  # reading its jobs matters more
+            if read := await self._reader.read_run(repository, run.id):
+                run.origin, run.actor = read.origin, read.actor
+
+    def _note_origin(self, run: FollowedRun) -> None:
+        if run.origin:
+            self._cache.note_origin(run.id, run.origin, run.actor)
 
     def _note_jobs(
         self, repository: FollowedRepository, run: FollowedRun, unfinished: list[Job], began: float

@@ -35,9 +35,11 @@ class FollowedRun:
 
     id: int
     changed_at: float  # when one of its jobs last appeared or moved on
-    status: str = ""  # this and the next two are known once a list has shown the run
+    status: str = ""  # this and the next three are known once a list has shown the run
     workflow: str = ""
     origin: Origin | None = None
+    actor: str = ""
+    is_recalled: bool = False  # it is known from the last daemon, and has not been read since
     has_no_job: bool = False  # no unfinished one, as before its first and between two stages
     has_our_job: bool = False  # in any state
     has_our_queued_job: bool = False

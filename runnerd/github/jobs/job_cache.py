@@ -29,6 +29,8 @@ class JobCache:
         self._on_change = on_change
         self._by_run: dict[int, dict[int, None]] = {}  # the ids of each run's jobs, in order
         self._origins: dict[int, Origin] = {}  # by run
+        # By run. An actor is no part of an origin, since the planner groups jobs by their origins.
+        self._actors: dict[int, str] = {}
         self.approvals: dict[int, Approval] = {}  # by run; see `note_approval`
         self._awaited: set[int] = set()  # the runs that have waited for a maintainer
         # The ids of completed jobs, so that a late report does not bring one back.
@@ -48,7 +50,8 @@ class JobCache:
             return
         if known and (job.run_id != known.run_id or not _is_news(job, known, read_at)):
             return
-        job = replace(job, origin=self._origin_of(job.run_id), changed_at=now)
+        actor = self._actors.get(job.run_id, "")
+        job = replace(job, origin=self._origin_of(job.run_id), actor=actor, changed_at=now)
         if job.state is JobState.COMPLETED:
             self._completed[job.id] = None
             if len(self._completed) > _COMPLETED_IDS_KEPT:
@@ -66,9 +69,11 @@ class JobCache:
     def knows_origin(self, run_id: int) -> bool:
         return run_id in self._origins
 
-    def note_origin(self, run_id: int, origin: Origin) -> None:
-        if self._origins.get(run_id) != origin:
-            self._origins[run_id] = origin
+    def note_origin(self, run_id: int, origin: Origin, actor: str = "") -> None:
+        """Record where a run's code came from and, if GitHub has said so, who started the run."""
+        actor = actor or self._actors.get(run_id, "")
+        if (self._origins.get(run_id), self._actors.get(run_id)) != (origin, actor):
+            self._origins[run_id], self._actors[run_id] = origin, actor
             self._update_origins(run_id)
 
     def note_approval(self, approval: Approval, now: float) -> None:
@@ -93,9 +98,9 @@ class JobCache:
         return origin._replace(approval=approval) if origin and approval else origin
 
     def _update_origins(self, run_id: int) -> None:
-        origin = self._origin_of(run_id)
+        origin, actor = self._origin_of(run_id), self._actors.get(run_id, "")
         for job in self.of_run(run_id):
-            self.jobs[job.id] = replace(job, origin=origin)
+            self.jobs[job.id] = replace(job, origin=origin, actor=actor)
             self._on_change(self.jobs[job.id])
 
     def drop(self, job_id: int) -> None:
@@ -126,7 +131,7 @@ class JobCache:
             if job.state is JobState.COMPLETED and now > job.changed_at + _KEEP_COMPLETED:
                 self._forget(job)
         for run_id in self._origins.keys() - self._by_run.keys():
-            del self._origins[run_id]
+            del self._origins[run_id], self._actors[run_id]
 
 
 def _is_news(job: Job, known: Job, read_at: float | None) -> bool:

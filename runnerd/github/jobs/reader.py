@@ -40,7 +40,7 @@ class RunReader:
                 run = await self._client.get(path, repository, parse_run, urgent=urgent)
             finally:
                 self._reading_origins.remove(reading)
-            self._cache.note_origin(run_id, run.origin)
+            self._cache.note_origin(run_id, run.origin, run.actor)
 
     async def read_jobs(self, repository: str, run_id: int) -> None:
         """Read a run's jobs, and drop any that GitHub no longer has. Raises GitHubError."""
