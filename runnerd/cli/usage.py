@@ -1,7 +1,8 @@
-"""`runnerd usage`: jobs, waits and GPU-hours, read from the database. It needs no daemon."""
+"""`runnerd usage`: jobs, waits and hours of hardware, from the database. It needs no daemon."""
 
 import csv
 import json
+import math
 import sys
 import time
 from datetime import datetime
@@ -12,85 +13,142 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from runnerd.cli.common import ConfigOption, fail, no_daemon_has_run, state_dir_of
-from runnerd.config.durations import parse_duration
-from runnerd.config.locate import ConfigError
 from runnerd.daemon.sockets import control
 from runnerd.text import printable
 
 if TYPE_CHECKING:
-    from runnerd.reports.usage import UsageRow
+    from runnerd.reports.usage import Recorded, UsageRow
+    from runnerd.reports.usage_coverage import Coverage
 
-EXAMPLES = ("runnerd usage --since 30d", "runnerd usage --by repository --csv >usage.csv")
-_CSV_FIGURES = (
+EXAMPLES = (
+    "runnerd usage --since 30d --by actor",
+    "runnerd usage --by month",
+    "runnerd usage --by repository --csv >usage.csv",
+    "runnerd usage --since 2026-10 --until 2026-12 --html usage.html",
+)
+_DEFAULT_PERIOD = 7 * 86400
+# These follow the columns that say what a row is about. A new column goes last.
+_CSV_COLUMNS = (
     "jobs",
     "median_wait_seconds",
     "longest_wait_seconds",
     "gpu_hours_held",
     "gpu_hours_busy",
+    "covers_since",
+    "covers_until",
+    "cpu_hours_held",
+    "hours_without_cpu_count",
+    "tpu_hours_held",
+    "succeeded",
+    "failed",
+    "cancelled",
+    "interrupted",
+    "running",
+    "unknown",
 )
 
 
 class Grouping(StrEnum):
     POOL = "pool"
     REPOSITORY = "repository"
+    ACTOR = "actor"
+    WORKFLOW = "workflow"
+    JOB = "job"
+    MONTH = "month"
 
 
 def usage(
     config: ConfigOption = None,
     since: Annotated[
-        str,
-        typer.Option(help="How far back to go: a duration such as 30d, or a date: 2026-12-01."),
-    ] = "7d",
+        str | None,
+        typer.Option(
+            help="How far back to go: a duration such as 30d, a month such as 2026-12, or a date "
+            "such as 2026-12-01. Default: 7 days, or with --by month, all that is on record.",
+        ),
+    ] = None,
     by: Annotated[
-        Grouping, typer.Option(help="Show one row per pool, or per repository.")
+        Grouping,
+        typer.Option(help="What to show a row for. An actor is the person who started a run."),
     ] = Grouping.POOL,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV.")] = False,
+    until: Annotated[
+        str | None,
+        typer.Option(
+            help="Where to stop, written like --since. A month or a date counts to its end. "
+            "Default: now."
+        ),
+    ] = None,
+    html: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE", help="Write a page with charts and every grouping to this file."
+        ),
+    ] = None,
 ) -> None:
-    """Show jobs, waits, and the GPU-hours held and busy."""
-    if as_json and as_csv:
-        fail("give either --json or --csv", 2)
-    began = _parse_since(since)
-    state_dir = state_dir_of(config)
+    """Show jobs, their outcomes and waits, and the hours of GPUs, CPUs and TPUs that they cost."""
+    if as_json + as_csv + (html is not None) > 1:
+        fail("give only one of --json, --csv and --html", 2)
+    began, ended = _parse_period(since, until, by)
+    recorded, coverage = _read(state_dir_of(config), began, ended)
+    if html:
+        _write_html(html, recorded, coverage)
+        return
 
+    from runnerd.reports.usage import add_up, row_of
+
+    added_up = add_up(recorded, by.value)
+    if not (as_json or as_csv):
+        from runnerd.cli.render.page import Page
+        from runnerd.cli.render.usage_page import compose
+
+        compose(Page(), added_up, by.value, coverage).print()
+        return
+    rows = [row_of(by.value, subject, figures) for subject, figures in added_up.items()]
+    covers = {"covers_since": _in_utc(coverage.since), "covers_until": _in_utc(coverage.until)}
+    if as_csv:
+        _print_csv(rows, by.value, covers)
+        return
+    period = {
+        "since": _in_utc(coverage.since if began is None else began),
+        "until": None if until is None else _in_utc(ended),
+        **covers,
+        "shortened_by": coverage.shortened_by,
+        "monthly_totals_until": coverage.totals_until and _in_utc(coverage.totals_until),
+    }
+    print(json.dumps({**period, "by": by, "rows": rows}, indent=2))
+
+
+def _parse_period(since: str | None, until: str | None, by: Grouping) -> tuple[float | None, float]:
+    """Return the period's start, or None for all that is on record, and its end."""
+    from runnerd.reports.usage_period import parse_since, parse_until, write_end, write_start
+
+    now = time.time()
+    ended = math.inf if until is None else parse_until(until, now)
+    if since is None:
+        return None if by is Grouping.MONTH else max(min(ended, now) - _DEFAULT_PERIOD, 0), ended
+    began = parse_since(since, now)
+    if began >= ended:
+        start, end = write_start(began), write_end(ended)
+        fail(f"--since must be before --until, but they are {start} and {end}", 2)
+    return began, ended
+
+
+def _read(state_dir: Path, since: float | None, until: float) -> "tuple[Recorded, Coverage]":
     from runnerd.daemon.logging import log_setup
     from runnerd.reports import usage_coverage
-    from runnerd.reports.usage import summarize
     from runnerd.store import database
     from runnerd.store.records import StoreError
 
     path = database.path_in(state_dir)
     if not path.exists():
         no_daemon_has_run(state_dir)
-    until = _known_until(state_dir)
+    now = _known_until(state_dir)
     log_setup.configure("error")
     try:
-        allocations, runners, coverage = usage_coverage.read(path, began, until)
+        return usage_coverage.read(path, since, now, until)
     except StoreError as error:
         fail(str(error))
-    rows = summarize(allocations, runners, by.value, coverage.since, until)
-    covers = {"covers_since": _in_utc(coverage.since), "covers_until": _in_utc(coverage.until)}
-    if as_json:
-        period = {"since": _in_utc(began), **covers, "shortened_by": coverage.shortened_by}
-        print(json.dumps({**period, "by": by, "rows": rows}, indent=2))
-    elif as_csv:
-        _print_csv(rows, by, covers)
-    else:
-        from runnerd.cli.render.page import Page
-        from runnerd.cli.render.usage_page import compose
-
-        compose(Page(), rows, by, coverage).print()
-
-
-def _parse_since(text: str) -> float:
-    try:
-        return time.time() - parse_duration(text)
-    except ValueError as error:
-        try:
-            return max(datetime.fromisoformat(text).timestamp(), 0)
-        except (ValueError, OverflowError):
-            problem = f"--since: {error}, or give a date such as 2026-12-01"
-            raise ConfigError(problem, code="argument-invalid") from None
 
 
 def _known_until(state_dir: Path) -> float:
@@ -104,11 +162,25 @@ def _in_utc(moment: float) -> str:
     return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(moment))
 
 
+def _write_html(path: Path, recorded: "Recorded", coverage: "Coverage") -> None:
+    from runnerd.web.usage_report import compose
+
+    page = compose(recorded, coverage)
+    try:
+        path.write_text(page, encoding="utf-8")
+    except OSError as error:
+        fail(f"cannot write {path}: {error.strerror}")
+    print(f"Wrote {printable(str(path))}.")
+
+
 def _print_csv(rows: "list[UsageRow]", by: str, covers: dict[str, str]) -> None:
-    writer = csv.DictWriter(sys.stdout, [by, *_CSV_FIGURES, *covers])
+    from runnerd.reports.usage import fields_of
+
+    writer = csv.DictWriter(sys.stdout, [*fields_of(by), *_CSV_COLUMNS], extrasaction="ignore")
     writer.writeheader()
     for row in rows:
-        writer.writerow({**row, by: _spreadsheet_text(str(row.get(by))), **covers})
+        names = {field: _spreadsheet_text(str(row.get(field))) for field in fields_of(by)}
+        writer.writerow({**row, **row["outcomes"], **names, **covers})
 
 
 def _spreadsheet_text(cell: str) -> str:

@@ -52,7 +52,7 @@ from runnerd.model.backoffs import (
 )
 from runnerd.model.commit_statuses import CommitStatus
 from runnerd.model.hardware import Gpu, Inventory, Place, connecting_to
-from runnerd.model.history import HISTORY, ClockReading
+from runnerd.model.history import HISTORY, ClockReading, MonthlyTotal
 from runnerd.model.jobs import Job, JobResult, JobState, Origin, Queue, Quota, RunResult
 from runnerd.model.lost_jobs import LostJob, LostJobState
 from runnerd.model.pauses import Pause
@@ -85,6 +85,7 @@ __all__ = [
     "JobState",
     "LostJob",
     "LostJobState",
+    "MonthlyTotal",
     "Origin",
     "Pause",
     "Place",

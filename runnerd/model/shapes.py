@@ -45,6 +45,11 @@ class Shape:
         return self.gpus * self.nodes or self.gpus_in_args
 
     @property
+    def total_cpus(self) -> int:
+        """The CPUs of all tasks on all nodes, or 0 if the backend decides."""
+        return self.cpus * self.tasks * self.nodes
+
+    @property
     def has_cpus_or_memory(self) -> bool:
         return bool(self.cpus or self.memory)
 

@@ -1,95 +1,140 @@
-"""Adding up jobs, waits and GPU time for `runnerd usage`. There is no I/O here.
+"""The rows of `runnerd usage`, from the records and the monthly totals. There is no I/O here.
 
-GPU time is "held" from when an allocation gets its hardware until it ends, and "busy" while a job
-runs on it. The number of GPUs is that of the allocation's shape.
+`store/totals/tally.py` says what is counted.
 """
 
-import statistics
+import math
 from collections import defaultdict
-from collections.abc import Iterable
-from dataclasses import dataclass, field
-from typing import NotRequired, TypedDict
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple, NotRequired, TypedDict, cast
 
-from runnerd.model import Allocation, Runner
+from runnerd.model import Allocation, MonthlyTotal, Runner
+from runnerd.reports.usage_over_time import over_time
+from runnerd.store.totals import calendar
+from runnerd.store.totals.figures import Figures, Outcome
+from runnerd.store.totals.tally import GROUPS, NO_JOB, Subject, Tally
 
-NO_JOB = "(no job)"  # stands for the repository of an allocation that ran no job
+# NO_JOB was released under this module's name.
+__all__ = [
+    "NO_JOB",
+    "Recorded",
+    "UsageRow",
+    "add_up",
+    "fields_of",
+    "row_of",
+    "summarize",
+    "total_of",
+]
 
 
 class UsageRow(TypedDict):
-    """A row of `runnerd usage --json`. It has the one of its first fields that --by names."""
+    """A row of `runnerd usage --json`. Of its first fields, it has those of `fields_of`."""
 
     pool: NotRequired[str]
     repository: NotRequired[str]
+    actor: NotRequired[str]
+    workflow: NotRequired[str]
+    job: NotRequired[str]
+    month: NotRequired[str]
     jobs: int
     median_wait_seconds: float | None
     longest_wait_seconds: float | None
     gpu_hours_held: float
     gpu_hours_busy: float
+    cpu_hours_held: float | None
+    hours_without_cpu_count: float
+    tpu_hours_held: float
+    outcomes: dict[str, int]
 
 
-@dataclass
-class _Total:
-    jobs: int = 0
-    waits: list[float] = field(default_factory=list)
-    held: float = 0  # GPU-seconds
-    busy: float = 0  # GPU-seconds
+class Recorded(NamedTuple):
+    """All that is on record about a period."""
+
+    allocations: Sequence[Allocation]
+    runners: Sequence[Runner]
+    since: float
+    now: float  # live records count up to this time
+    until: float = math.inf
+    totals: Sequence[MonthlyTotal] = ()  # only those that lie wholly within the period
+
+    def edges(self, unit: calendar.Unit) -> list[float]:
+        """Return the period's start and end, and the start of each hour, day or month between."""
+        whole = calendar.edges(unit, self.since, min(self.until, self.now))
+        return [self.since, *whole[1:-1], self.until]
 
 
 def summarize(
     allocations: Iterable[Allocation], runners: Iterable[Runner], by: str, since: float, now: float
 ) -> list[UsageRow]:
-    """Return a row for each pool or each repository, as `by` says, the largest first.
-
-    A job counts if it started after `since`, and GPU time counts as far as it falls after `since`.
-    An allocation that ran several jobs is shared among them in proportion to their lengths.
-    """
-    totals: dict[str, _Total] = defaultdict(_Total)
-
-    def total_for(runner: Runner) -> _Total:
-        return totals[runner.pool if by == "pool" else runner.repository or runner.scope]
-
-    jobs_on: dict[str, list[Runner]] = defaultdict(list)  # by allocation
-    for runner in runners:
-        if runner.busy_at is None:
-            continue
-        jobs_on[runner.allocation].append(runner)
-        if runner.busy_at >= since:
-            total_for(runner).jobs += 1
-            if runner.waited is not None:
-                total_for(runner).waits.append(runner.waited)
-
-    for allocation in allocations:
-        gpus = allocation.total_gpus
-        held = _seconds_after(since, allocation.held_since, allocation.held_for(now))
-        jobs = jobs_on[allocation.name]
-        lengths = [_seconds_after(since, job.busy_at, job.busy_for(now)) for job in jobs]
-        if busy := sum(lengths):
-            for job, length in zip(jobs, lengths, strict=True):
-                total_for(job).held += gpus * held * length / busy
-                total_for(job).busy += gpus * min(held, busy) * length / busy
-        elif held:
-            totals[allocation.pool if by == "pool" else NO_JOB].held += gpus * held
-
-    ordered = sorted(totals.items(), key=lambda item: (-item[1].held, -item[1].jobs, item[0]))
-    return [_row(by, name, total) for name, total in ordered if total.jobs or total.held]
+    """Return the rows for what these records have after `since`."""
+    added_up = add_up(Recorded(list(allocations), list(runners), since, now), by)
+    return [row_of(by, subject, figures) for subject, figures in added_up.items()]
 
 
-def name_of(row: UsageRow) -> str:
-    """Return the pool or repository that the row is about."""
-    return row["pool"] if "pool" in row else row["repository"]
+def add_up(recorded: Recorded, by: str) -> dict[Subject, Figures]:
+    """Return the figures of each pool, actor and so on, the largest first. Months are in order."""
+    if by == "month":
+        ordered = sorted(_by_month(recorded).items(), key=lambda item: item[0])
+    else:
+        ordered = sorted(_by_group(recorded, by).items(), key=_largest_first)
+    return {subject: figures for subject, figures in ordered if not figures.is_empty}
 
 
-def _seconds_after(since: float, began: float | None, length: float) -> float:
-    """Return how much of a period falls after `since`."""
-    return 0 if began is None else max(min(length, began + length - since), 0)
+def total_of(parts: Iterable[Figures]) -> Figures:
+    total = Figures()
+    for part in parts:
+        total.add(part)
+    return total
 
 
-def _row(by: str, name: str, total: _Total) -> UsageRow:
-    figures: UsageRow = {
-        "jobs": total.jobs,
-        "median_wait_seconds": round(statistics.median(total.waits), 1) if total.waits else None,
-        "longest_wait_seconds": round(max(total.waits), 1) if total.waits else None,
-        "gpu_hours_held": round(total.held / 3600, 6),
-        "gpu_hours_busy": round(total.busy / 3600, 6),
+def fields_of(by: str) -> tuple[str, ...]:
+    """Return the fields that say what a row is about. The first is `by` itself."""
+    return ("month",) if by == "month" else GROUPS[by].fields
+
+
+def row_of(by: str, subject: Subject, figures: Figures) -> UsageRow:
+    row: UsageRow = {
+        "jobs": figures.jobs,
+        "median_wait_seconds": _rounded(figures.median_wait, 1),
+        "longest_wait_seconds": _rounded(figures.longest_wait, 1),
+        "gpu_hours_held": round(figures.gpu_hours_held, 6),
+        "gpu_hours_busy": round(figures.gpu_hours_busy, 6),
+        "cpu_hours_held": _rounded(figures.known_cpu_hours, 6),
+        "hours_without_cpu_count": round(figures.hours_without_cpu_count, 6),
+        "tpu_hours_held": round(figures.tpu_hours, 6),
+        "outcomes": {outcome.value: figures.outcomes[outcome] for outcome in Outcome},
     }
-    return {"pool": name, **figures} if by == "pool" else {"repository": name, **figures}
+    return cast(UsageRow, {**dict(zip(fields_of(by), subject, strict=True)), **row})
+
+
+def _by_group(recorded: Recorded, by: str) -> dict[Subject, Figures]:
+    tally = Tally(GROUPS[by], [recorded.since, recorded.until])
+    tally.add_jobs(recorded.runners)
+    tally.add_hours(recorded.allocations, recorded.runners, recorded.now)
+    (found,) = tally.periods
+    for total in recorded.totals:
+        if total.by == by and len(total.subject) == len(fields_of(by)):
+            found[total.subject].add(Figures.of_total(total))
+    return found
+
+
+def _by_month(recorded: Recorded) -> dict[Subject, Figures]:
+    edges = recorded.edges("month")
+    months = over_time(recorded.allocations, recorded.runners, edges, recorded.now)
+    found: dict[Subject, Figures] = defaultdict(Figures)
+    for start, figures in zip(edges[:-1], months, strict=True):
+        found[calendar.month_of(start),] = figures
+    for total in recorded.totals:
+        if total.by == "pool":  # each way of grouping has all of the month's usage
+            found[total.month,].add(Figures.of_total(total))
+    return found
+
+
+def _largest_first(item: tuple[Subject, Figures]) -> tuple[list[float], Subject]:
+    subject, figures = item
+    sizes = (figures.gpu_hours_held, figures.tpu_hours, figures.cpu_hours, figures.jobs)
+    return [-round(size, 6) for size in sizes], subject
+
+
+def _rounded(value: float | None, digits: int) -> float | None:
+    return None if value is None else round(value, digits)

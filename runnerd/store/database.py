@@ -12,6 +12,7 @@ from runnerd.model.log_events import LogEvent
 from runnerd.store.sqlite import recovery, rows, validation
 from runnerd.store.sqlite.connection import connect, connect_unchecked, means_damage
 from runnerd.store.sqlite.schema import TABLES, DamagedError, Record
+from runnerd.store.totals import folding
 from runnerd.text import counted, one_line
 
 log = structlog.get_logger()
@@ -77,25 +78,36 @@ class Database:
         self._run(write)
 
     def forget(self, ended_before: float) -> None:
-        """Delete the records that ended before that time, and all but the last MAX_HISTORY."""
+        """Delete the records that ended before that time, and all but the last MAX_HISTORY.
 
-        def forget(connection: sqlite3.Connection) -> None:
-            for kind in (Allocation, Runner, LostJob, ApprovedCommit, CommitStatus):
-                table = TABLES[kind]
-                oldest_kept = f"SELECT ended_at FROM {table} ORDER BY 1 DESC LIMIT 1 OFFSET ?"
-                connection.execute(
-                    f"DELETE FROM {table} WHERE ended_at < ? OR ended_at < ({oldest_kept})",
-                    (ended_before, MAX_HISTORY - 1),
-                )
+        What allocations and runners used is added to the monthly totals as they are deleted.
+        """
+        while self.forget_some(ended_before):
+            pass
 
-        self._run(forget)
+    def forget_some(self, ended_before: float) -> bool:
+        """Do a part of `forget` in one short transaction. Return whether more may be left."""
+
+        def forget(connection: sqlite3.Connection) -> bool:
+            # A runner is deleted only after its allocation, so its limit applies to both.
+            runners_before = _kept_since(connection, Runner, ended_before)
+            allocations_before = _kept_since(connection, Allocation, runners_before)
+            if folding.fold_allocations(connection, allocations_before):
+                return True
+            if folding.fold_runners(connection, runners_before):
+                return True
+            for kind in (LostJob, ApprovedCommit, CommitStatus):
+                before = _kept_since(connection, kind, ended_before)
+                connection.execute(f"DELETE FROM {TABLES[kind]} WHERE ended_at < ?", (before,))
+            return False
+
+        return self._run(forget)
 
     def close(self) -> None:
         self._connection.close()
 
     def _select(self, kind: type[R], clause: str) -> list[R]:
-        # Read blobs, since as text one row that is not UTF-8 would make the whole query fail.
-        query = f"SELECT CAST(name AS BLOB), CAST(record AS BLOB) FROM {TABLES[kind]} {clause}"
+        query = f"SELECT {rows.COLUMNS} FROM {TABLES[kind]} {clause}"
         return self._run(lambda connection: rows.parse_all(kind, connection.execute(query)))
 
     def _run(self, work: Callable[[sqlite3.Connection], T]) -> T:
@@ -138,3 +150,10 @@ class Database:
             code=LogEvent.DATABASE_DAMAGED,
             reason=one_line(str(cause)),
         )
+
+
+def _kept_since(connection: sqlite3.Connection, kind: type[Record], moment: float) -> float:
+    """Return this moment, or a later one if more than MAX_HISTORY records have ended since."""
+    query = f"SELECT ended_at FROM {TABLES[kind]} ORDER BY 1 DESC LIMIT 1 OFFSET ?"
+    oldest_kept = connection.execute(query, (MAX_HISTORY - 1,)).fetchone() or ()
+    return float(max([moment, *filter(validation.is_seconds, oldest_kept)]))

@@ -152,8 +152,9 @@ class Store:
         return await self._in_thread(lambda: self._database.as_stored(kind, ended_since))
 
     async def forget(self, ended_before: float) -> None:
-        """Delete old records from the database."""
-        await self._in_thread(lambda: self._database.forget(ended_before))
+        """Move old records into the monthly totals, in steps between which others can be saved."""
+        while await self._in_thread(lambda: self._database.forget_some(ended_before)):
+            pass
 
     async def close(self) -> None:
         with contextlib.suppress(StoreError):  # the next daemon finds out what was lost

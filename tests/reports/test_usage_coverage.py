@@ -3,33 +3,31 @@
 import contextlib
 import csv
 import json
+import sqlite3
 import time
 from datetime import datetime
 
 import pytest
-from typer.testing import CliRunner
 
-from runnerd.cli import app
 from runnerd.store import database
+from runnerd.store.totals import calendar
 from tests.check.helpers import flat
 from tests.planner.planning import allocation
+from tests.reports.usage_history import DAY, HOUR, StateDirectory
 
-HOUR, DAY = 3600, 86400
 
-
-class History:
+class History(StateDirectory):
     """A state directory with an hour of one GPU on record, so many days ago."""
 
-    def __init__(self, directory):
-        self.now = int(time.time())
-        self.directory = directory
-        self.config = directory / "config.toml"
-        self.config.write_text(f'state_dir = "{directory}"')
-
     def record(self, *days_ago):
-        with contextlib.closing(database.Database(self.directory / "runnerd.db")) as stored:
-            stored.write(map(self._allocation, days_ago), ())
-            stored.forget(self.now - 90 * DAY)
+        self.write(map(self._allocation, days_ago))
+        self.forget()
+
+    def record_without_totals(self, *days_ago):
+        """Leave it as an earlier version would have."""
+        self.record(*days_ago)
+        with contextlib.closing(sqlite3.connect(self.database)) as connection, connection:
+            connection.execute("DELETE FROM totals")
 
     def _allocation(self, days_ago):
         began = self.now - days_ago * DAY
@@ -37,8 +35,7 @@ class History:
         return allocation(f"a{days_ago}", gpus=1, lasted=HOUR, **times)
 
     def usage(self, since, *args):
-        argv = ["usage", "--config", str(self.config), "--since", since, *args]
-        return CliRunner().invoke(app, argv, catch_exceptions=False).stdout
+        return self.run("--since", since, *args).stdout
 
     def days_ago(self, stamp):
         return round((self.now - datetime.fromisoformat(stamp).timestamp()) / DAY)
@@ -53,8 +50,9 @@ def history(tmp_path):
     return History(tmp_path)
 
 
-def test_a_year_is_cut_to_the_days_that_are_kept_in_every_format(history):
-    history.record(200, 90.02, 30)  # the second began before the 90 days, and ended within them
+def test_a_year_without_totals_is_cut_to_the_days_that_are_kept_in_every_format(history):
+    # The second began before the 90 days, and ended within them.
+    history.record_without_totals(200, 90.02, 30)
     assert history.coverage("365d") == (90, "retention")
     assert history.days_ago(json.loads(history.usage("365d", "--json"))["since"]) == 365
 
@@ -80,12 +78,19 @@ def test_young_database_covers_the_time_since_its_first_record(history):
     assert history.coverage("365d") == (3, "first_record")
 
 
-def test_cap_on_records_shortens_the_period(history, monkeypatch):
+def test_cap_on_records_shortens_a_period_without_totals(history, monkeypatch):
     monkeypatch.setattr(database, "MAX_HISTORY", 3)
-    history.record(6, 5, 4, 3, 2)
+    history.record_without_totals(6, 5, 4, 3, 2)
     assert history.coverage("7d") == (4, "record_limit")
     assert "only the newest 3 records" in flat(history.usage("7d"))
     assert history.coverage("3d") == (3, None)
+
+
+def test_cap_on_records_is_named_when_a_period_cuts_through_totals(history, monkeypatch):
+    monkeypatch.setattr(database, "MAX_HISTORY", 1)
+    noon = calendar.start_of("day", history.now - 5 * DAY) + 12 * HOUR
+    history.record((history.now - noon + HOUR / 2) / DAY, 1)
+    assert history.coverage(datetime.fromtimestamp(noon).isoformat())[1] == "record_limit"
 
 
 def test_replaced_database_is_named(history):

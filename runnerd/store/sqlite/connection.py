@@ -22,6 +22,8 @@ def connect(path: Path) -> sqlite3.Connection:
     try:
         connection.execute("PRAGMA journal_mode = WAL")
         connection.execute("PRAGMA synchronous = FULL")
+        # Or a recovery would find deleted records again, which the monthly totals have counted.
+        connection.execute("PRAGMA secure_delete = ON")
         # Try a write, because a damaged header can forbid writes and still allow reads.
         connection.executescript("BEGIN; PRAGMA user_version = 0; ROLLBACK")
         (verdict,) = connection.execute("PRAGMA integrity_check(1)").fetchone()

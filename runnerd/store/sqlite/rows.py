@@ -18,6 +18,9 @@ log = structlog.get_logger()
 
 R = TypeVar("R", bound=Record)
 
+# What `parse_all` takes. As text, one row that is not UTF-8 would make the whole query fail.
+COLUMNS = "CAST(name AS BLOB), CAST(record AS BLOB)"
+
 _ADAPTERS: dict[type, TypeAdapter[Any]] = {kind: TypeAdapter(kind) for kind in TABLES}
 _JSON_OBJECT = TypeAdapter(dict[str, Any])
 
@@ -34,6 +37,13 @@ def put_json(connection: sqlite3.Connection, record: Record, text: str) -> None:
         f"REPLACE INTO {TABLES[type(record)]} VALUES (?, ?, ?)",
         (record.name, getattr(record, "ended_at", None), text),
     )
+
+
+def with_prefix(connection: sqlite3.Connection, kind: type[R], prefix: str) -> list[R]:
+    """Return the records whose names start with this text. Unlike LIKE, it uses the index."""
+    query = f"SELECT {COLUMNS} FROM {TABLES[kind]} WHERE name >= ? AND name < ?"
+    beyond = prefix[:-1] + chr(ord(prefix[-1]) + 1)
+    return parse_all(kind, connection.execute(query, (prefix, beyond)))
 
 
 def parse_all(kind: type[R], rows: Iterable[tuple[bytes | None, bytes | None]]) -> list[R]:

@@ -11,6 +11,7 @@ from runnerd.model import (
     ClockReading,
     CommitStatus,
     LostJob,
+    MonthlyTotal,
     Pause,
     PoolHealth,
     Runner,
@@ -26,6 +27,7 @@ Record = (
     | ClockReading
     | ApprovedCommit
     | CommitStatus
+    | MonthlyTotal
 )
 
 # Entry N takes the schema from version N to N + 1. Never edit an entry that was released.
@@ -46,6 +48,7 @@ MIGRATIONS = [
     CREATE TABLE approvals (name TEXT PRIMARY KEY, ended_at REAL, record TEXT NOT NULL);
     CREATE TABLE statuses (name TEXT PRIMARY KEY, ended_at REAL, record TEXT NOT NULL);
     """,
+    "CREATE TABLE totals (name TEXT PRIMARY KEY, ended_at REAL, record TEXT NOT NULL)",
 ]
 # Three tables still have the names that their records had in the first release.
 TABLES: dict[Any, str] = {
@@ -58,6 +61,7 @@ TABLES: dict[Any, str] = {
     ClockReading: "clock",
     ApprovedCommit: "approvals",
     CommitStatus: "statuses",
+    MonthlyTotal: "totals",
 }
 _HIGHEST_VERSION = 255  # a higher user_version is damage, and not the work of a later release
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from runnerd import clock
 from runnerd.agent.messages import LONGEST_JOB
-from runnerd.model import Allocation, ClockReading
+from runnerd.model import Allocation, ClockReading, MonthlyTotal
 
 _MAX_SECONDS = 2.0**33  # as a date, the year 2242
 _MAX_COUNT = 2**63
@@ -60,6 +60,8 @@ def _substitute(record: object, field: "dataclasses.Field[Any]") -> Any:
     """Return a safe value for a field whose own value is impossible."""
     has_default = field.default is not dataclasses.MISSING
     is_time_of_event = field.name.endswith("_at") and field.name not in _ONLY_SHOWN
+    if isinstance(record, MonthlyTotal) and not has_default:  # one of its two times
+        return next(filter(is_seconds, (record.earliest, record.latest)), clock.now())
     if is_time_of_event and (field.default is None or not has_default):
         return _latest_time(record)
     if has_default:
