@@ -332,6 +332,7 @@ class Report(NamedTuple):
     commit: str = ""  # the job's, if it comes from a fork and so needs approval
     is_asking: bool = False  # the job waits in its hook for an `Answer` about `commit`
     refused: bool = False  # the job was refused before any step, so it has not used the node
+    result: str = ""  # the job's, such as "succeeded"; set once the runner has ended
 
 
 Message = Union[

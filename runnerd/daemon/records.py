@@ -16,7 +16,7 @@ from runnerd.daemon.observing.other_daemons import OtherDaemons
 from runnerd.model import Allocation, Backoff, Fault, LostJob, PoolHealth, Request, Runner
 from runnerd.model.log_events import LogEvent
 from runnerd.planner import lifecycle
-from runnerd.planner.lifecycle import backoffs, creation, events
+from runnerd.planner.lifecycle import backoffs, creation, events, runners
 from runnerd.store.names import Names
 from runnerd.store.records import Store
 from runnerd.text import span
@@ -93,6 +93,16 @@ class Records:
             if isinstance(event, events.LaunchFailed):
                 self._count_failed_launch(event)
             self.apply(*step.follow_ups)
+
+    def amend_ended(self, event: events.JobIdentified) -> None:
+        """Add GitHub's news of a job to its runner, if that has only just ended.
+
+        The news comes that late if the job was very short, or ended while no daemon ran.
+        """
+        before = self.store.just_ended.get(event.name)
+        # A later attempt of the run may list its job again, under a new id and with new times.
+        if before and before.ended_at and before.job_id in (None, event.job.id):
+            self.store.amend(runners.next_runner(before, event, before.ended_at))
 
     def clear_obsolete_backoffs(self) -> None:
         """Give whatever is cheap to retry, or newly configured, another chance. Call at start."""

@@ -136,6 +136,11 @@ class Runner:
         return bool(self._output.result)
 
     @property
+    def result(self) -> str:
+        """The result that the runner printed for its job. It is empty until the runner ends."""
+        return self._output.result if self.state == messages.ENDED else ""
+
+    @property
     def job(self) -> Optional[Arrival]:
         """Its job, once that has reached the hook. The verdict may be yet to come."""
         return self.arrival or self._trust_check.undecided

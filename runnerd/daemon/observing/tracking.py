@@ -14,6 +14,14 @@ _PROBE_FAILURES = {
     messages.GPUS_UNFIT: ProbeFailure.GPUS_UNFIT,
     messages.HOST_UNFIT: ProbeFailure.HOST_UNFIT,
 }
+# From the result that a runner prints, to GitHub's word for it.
+_CONCLUSIONS = {
+    "succeeded": "success",
+    "succeededwithissues": "success",
+    "failed": "failure",
+    "abandoned": "failure",
+    "canceled": "cancelled",
+}
 _NOT_SEEN = Sighting(Presence.UNKNOWN)
 
 
@@ -48,6 +56,7 @@ def _runner_events(report: messages.Report) -> Iterator[events.RunnerEvent]:
             report.job_lasted,
             report.refused,
             report.commit,
+            _CONCLUSIONS.get(report.result, ""),
         )
     elif report.runner_state == messages.IDLE:
         yield events.RunnerConnected(name)
@@ -87,6 +96,8 @@ def apply_job(records: Records, job: Job) -> None:
     if job.runner in records.store.runners:
         records.apply(events.JobStarted(job.runner, job.repository))
         records.apply(events.JobIdentified(job.runner, job))
+    else:
+        records.amend_ended(events.JobIdentified(job.runner, job))
 
 
 def apply_observation(

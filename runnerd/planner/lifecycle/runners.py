@@ -65,6 +65,7 @@ def _apply(runner: Runner, event: events.RunnerEvent, now: float) -> Runner:
                 cut_short=event.cut_short,
                 job_lasted=event.job_lasted,
                 refused=event.refused,
+                conclusion=runner.conclusion or event.conclusion,
             )
         case events.JobStarted():
             return _busy(runner, event.repository, now)

@@ -60,6 +60,7 @@ class AgentSawJob(BaseEvent):
     job_lasted: float = 0.0
     refused: bool = False  # the agent has refused the job
     commit: str = ""  # the fork's, if the job needs approval
+    conclusion: str = ""  # by the runner's output, since its record may end before GitHub says it
 
 
 @dataclass(frozen=True)
