@@ -14,6 +14,7 @@ from benchmarks import (
     caches,
     chain,
     container_step,
+    dashboard,
     footprint,
     planner,
     polling,
@@ -46,6 +47,7 @@ BENCHMARKS = {
     "agent": footprint.measure_agent,
     "tunnel": tunnel.measure,
     "status": status.measure,
+    "dashboard": dashboard.measure,
     "soak": soak.measure,
 }
 

@@ -1,5 +1,7 @@
 """Small helpers that format text for people to read."""
 
+from datetime import datetime
+
 
 def printable(text: str) -> str:
     """Spell out control characters, so that outside text cannot drive a terminal or fake a line."""
@@ -28,3 +30,8 @@ def span(seconds: float) -> str:
 def counted(count: int, noun: str) -> str:
     """Return a count with its noun, such as "1 GPU" or "2 GPUs"."""
     return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+
+
+def seconds_of(moment: str | None) -> float | None:
+    """Return a time in ISO 8601, as a status has it, in seconds since the epoch."""
+    return datetime.fromisoformat(moment).timestamp() if moment else None

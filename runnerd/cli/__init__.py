@@ -29,6 +29,7 @@ from runnerd.cli import (
     run,
     status,
     usage,
+    web,
 )
 from runnerd.cli.common import fail
 from runnerd.config.locate import ConfigError
@@ -52,6 +53,7 @@ _add_command(check.check, check.EXAMPLES)
 _add_command(explain.explain, explain.EXAMPLES)
 _add_command(run.run, run.EXAMPLES)
 _add_command(status.status, status.EXAMPLES)
+_add_command(web.web, web.EXAMPLES)
 _add_command(logs.logs, logs.EXAMPLES)
 _add_command(usage.usage, usage.EXAMPLES)
 _add_command(pause.pause, pause.PAUSE_EXAMPLES)

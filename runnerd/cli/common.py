@@ -38,7 +38,7 @@ def no_daemon(state_dir: Path) -> NoReturn:
 
 def no_daemon_has_run(state_dir: Path) -> NoReturn:
     """Fail because the command needs the files that a daemon leaves in state_dir."""
-    fail(f"no daemon has run with state_dir {state_dir}; start one with: runnerd run")
+    fail(control.no_daemon_has_run(state_dir))
 
 
 def config_path(given: Path | None) -> Path:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, NoReturn, cast
 
 import typer
 
-from runnerd.cli.common import ConfigOption, fail, no_daemon_has_run, state_dir_of
+from runnerd.cli.common import ConfigOption, fail, state_dir_of
 from runnerd.config.locate import ConfigError
 from runnerd.daemon.sockets import control
 from runnerd.text import printable
@@ -28,8 +28,6 @@ EXAMPLES = (
     "runnerd status --check",
 )
 _WATCH_INTERVAL = 1.0
-# What using a status raises if one of its fields is missing or of the wrong type.
-_BAD_FIELD = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError)
 
 
 def status(
@@ -88,16 +86,12 @@ def _check(state_dir: Path, as_json: bool) -> NoReturn:
 def _get_report(state_dir: Path) -> "StatusReport":
     from runnerd.reports import attention
 
-    answer = control.ask(state_dir, "status")
-    fields = answer or control.read_snapshot(state_dir)
-    if fields is None and control.snapshot_path(state_dir).exists():
-        fail(_damage_message(state_dir))
-    if fields is None:
-        no_daemon_has_run(state_dir)
-    report = cast("StatusReport", {"live": answer is not None, **fields})
+    report = cast(
+        "StatusReport", control.status(state_dir) or fail(control.why_no_status(state_dir))
+    )
     try:
         report["attention"] = attention.concerns(report)
-    except _BAD_FIELD:
+    except control.BAD_FIELD:
         if report["live"]:  # of a damaged snapshot, --json still shows the rest
             raise
     return report
@@ -108,15 +102,10 @@ def _reporting_damage(state_dir: Path, report: "StatusReport") -> Iterator[None]
     """Turn a snapshot's bad field into a message. In a daemon's own answer, it is a bug of ours."""
     try:
         yield
-    except _BAD_FIELD:
+    except control.BAD_FIELD:
         if report["live"]:
             raise
-        fail(f"{_damage_message(state_dir)}; status --json shows what can be read")
-
-
-def _damage_message(state_dir: Path) -> str:
-    path = control.snapshot_path(state_dir)
-    return f"no daemon answers, and {path} is damaged; the next daemon will replace it"
+        fail(f"{control.why_no_status(state_dir)}; status --json shows what can be read")
 
 
 def _watch(state_dir: Path, as_json: bool) -> None:

@@ -18,7 +18,7 @@ from runnerd.config.settings import Config
 from runnerd.daemon import systemd
 from runnerd.daemon.service import Service
 from runnerd.daemon.sockets import control_server
-from runnerd.model import Allocation
+from runnerd.model import Allocation, Runner
 from runnerd.model.log_events import LogEvent
 from runnerd.reports.status_types import Status
 from runnerd.store import pausing
@@ -181,6 +181,8 @@ class Daemon:
                 return {"error": refusal, "status": 2} if refusal else {}
             case {"command": "log", "allocation": str(name)}:
                 return {"text": await self.service.live_log(name)}
+            case {"command": "records", "since": float(since)}:
+                return await self._records_since(since)
             case {"command": "deliveries", "job": int(job_id)}:
                 return {"states": core.deliveries(job_id)}
             case {"command": "pause" | "resume" as verb, "order": list(order)}:
@@ -191,6 +193,16 @@ class Daemon:
             case {"command": "approve", "run": str(run), "revoke": bool(revoke)}:
                 return await core.contributors.approve(run, revoke)
         return {"error": "the daemon does not know this command; if you have upgraded, restart it"}
+
+    async def _records_since(self, moment: float) -> dict[str, Any]:
+        """Give the dashboard the live records and those that have ended since then, unparsed."""
+        store = self._directory.store
+        try:
+            await store.flush()
+            allocations = await store.as_stored(Allocation, moment)
+            return {"allocations": allocations, "runners": await store.as_stored(Runner, moment)}
+        except StoreError as error:
+            return {"error": str(error), "code": error.code}
 
 
 def _refusal(error: Exception) -> str:

@@ -72,7 +72,6 @@ class Runner:
     actor: str = ""
     workflow: str = ""
     conclusion: str = ""
-    job_url: str = ""
 
     @property
     def has_job(self) -> bool:

@@ -19,12 +19,19 @@ _FRESH_SNAPSHOT = 180.0  # seconds; a running daemon saves one every minute
 
 def concerns(report: StatusReport) -> list[Concern]:
     """Return all that needs attention, the most general first."""
-    found = []
+    return [*about_its_code(report), *about_its_work(report)]
+
+
+def about_its_code(report: StatusReport) -> list[Concern]:
+    """Return a concern if the daemon should be restarted. This looks at all of runnerd's files."""
     # A stopped daemon's code does not matter, as the next one starts with what is installed.
-    if report["live"] and (mismatch := installed_code.mismatch(report)):
-        found.append(_concern(mismatch.code, mismatch.text))
+    mismatch = installed_code.mismatch(report) if report["live"] else None
+    return [_concern(mismatch.code, mismatch.text)] if mismatch else []
+
+
+def about_its_work(report: Status) -> list[Concern]:
     held_back = [pool for pool in report["pools"] if pool_needs_attention(pool)]
-    found += _problems(report)
+    found = list(_problems(report))
     of_pools = (_pool(pool) for pool in held_back if pool["reason"] not in report["problems"])
     found += {concern["text"]: concern for concern in of_pools}.values()
     found += _paused_repositories(report)

@@ -69,6 +69,7 @@ def build_status(
         "host": os.uname().nodename,
         "pid": os.getpid(),
         "time": _in_utc(now),
+        "github_url": snapshot.config.github.url,
         "problems": list(codes_by_text),
         "problem_codes": list(codes_by_text.values()),
         "quota": _quota(quota) if quota else None,

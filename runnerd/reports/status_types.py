@@ -175,6 +175,7 @@ class Status(TypedDict):
     host: str
     pid: int
     time: str
+    github_url: NotRequired[str]  # where people see the jobs, such as https://github.com
     problems: list[str]  # what is wrong beyond a single pool
     problem_codes: NotRequired[list[str]]  # a ProblemCode for each of `problems`
     quota: QuotaStatus | None

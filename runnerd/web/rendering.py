@@ -1,10 +1,11 @@
 """Filling in the templates. Every value is escaped, so that text from a workflow stays text."""
 
+import time
 from importlib import resources
 
 import jinja2
 
-from runnerd.text import counted, printable, span
+from runnerd.text import counted, printable, seconds_of, span
 
 
 def static_text(name: str) -> str:
@@ -24,6 +25,10 @@ def amount(value: float) -> str:
     return text.rstrip("0").rstrip(".") if decimals else text
 
 
+def local_time(moment: float, form: str = "%Y-%m-%d %H:%M:%S") -> str:
+    return time.strftime(form, time.localtime(moment))
+
+
 def _spell_out(value: object) -> object:
     """Spell out control characters, such as the one that makes text run from right to left."""
     return printable(value) if type(value) is str else value
@@ -38,4 +43,6 @@ _TEMPLATES = jinja2.Environment(
     lstrip_blocks=True,
     auto_reload=False,
 )
-_TEMPLATES.filters.update(amount=amount, counted=counted, span=span)
+_TEMPLATES.filters.update(
+    amount=amount, counted=counted, local_time=local_time, seconds=seconds_of, span=span
+)

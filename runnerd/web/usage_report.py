@@ -5,7 +5,6 @@ reserved hardware, where runnerd says actors, repositories and allocations.
 """
 
 import time
-from collections.abc import Callable
 from typing import NamedTuple
 
 from markupsafe import Markup
@@ -17,20 +16,11 @@ from runnerd.store.totals import calendar
 from runnerd.store.totals.figures import Figures, Outcome
 from runnerd.store.totals.folding import OTHERS
 from runnerd.store.totals.tally import NO_JOB, UNKNOWN, Subject
-from runnerd.web import charts
-from runnerd.web.charts import Chart, Series
+from runnerd.web import usage_charts
 from runnerd.web.rendering import amount, render, static_text
 
 _DAY = 86400
 _PLAIN_NAMES = {NO_JOB: "No job ran", UNKNOWN: "Not recorded", OTHERS: "Others"}
-_OUTCOMES: dict[Outcome, tuple[str, charts.Colour]] = {
-    Outcome.SUCCEEDED: ("Succeeded", "good"),
-    Outcome.FAILED: ("Failed", "bad"),
-    Outcome.INTERRUPTED: ("Lost their machine", "idle"),
-    Outcome.CANCELLED: ("Cancelled", "plain"),
-    Outcome.RUNNING: ("Still running", "busy"),
-    Outcome.UNKNOWN: ("Result not recorded", "queued"),
-}
 # For each grouping: the title of its table, the heading of the first column, and the most rows.
 _TABLES = {
     "actor": ("By person", "Person", 40),
@@ -77,7 +67,7 @@ def compose(recorded: Recorded, coverage: Coverage) -> str:
         period=_period(coverage),
         caveats=_caveats(coverage),
         total=total,
-        charts=_charts(unit, _over_time(unit, recorded, months), total),
+        charts=usage_charts.draw(unit, _over_time(unit, recorded, months), total),
         unit=unit,
         people=people,
         tables=tables,
@@ -163,44 +153,5 @@ def _over_time(
     if unit == "month":  # only these have the monthly totals
         names = map(calendar.month_of, edges[:-1])
         return [(_month_name(name, "%b %Y"), months.get((name,), Figures())) for name in names]
-    form = "%-d %b" if unit == "day" else "%a %H:00"
-    labels = [time.strftime(form, time.localtime(start)) for start in edges[:-1]]
     periods = over_time(recorded.allocations, recorded.runners, edges, recorded.now)
-    return list(zip(labels, periods, strict=True))
-
-
-def _charts(unit: str, periods: list[tuple[str, Figures]], total: Figures) -> list[Chart]:
-    """Return the charts that have anything to show."""
-    labels = [label for label, _ in periods]
-
-    def series(name: str, colour: charts.Colour, of: Callable[[Figures], float | None]) -> Series:
-        return Series(name, colour, [of(figures) for _, figures in periods])
-
-    gpus = [
-        series("Running a job", "busy", lambda figures: figures.gpu_hours_busy),
-        series("Reserved, but idle", "idle", lambda figures: figures.gpu_hours_idle),
-    ]
-    jobs = [
-        Series(name, colour, [figures.outcomes[outcome] for _, figures in periods])
-        for outcome, (name, colour) in _OUTCOMES.items()
-        if total.outcomes[outcome]
-    ]
-    waits = [
-        series("Typical wait", "busy", lambda figures: _minutes(figures.median_wait)),
-        series("90% started within", "idle", lambda figures: _minutes(figures.p90_wait)),
-    ]
-    cpus = [series("Reserved", "busy", lambda figures: figures.known_cpu_hours)]
-    tpus = [series("Reserved", "busy", lambda figures: figures.tpu_hours)]
-    at_least = ", at least" if total.hours_without_cpu_count else ""
-    drawn = [
-        charts.stacked_bars(f"GPU-hours each {unit}", labels, gpus),
-        charts.stacked_bars(f"Jobs each {unit}", labels, jobs),
-        charts.lines("Minutes that jobs waited to start", labels, waits),
-        charts.stacked_bars(f"CPU-hours each {unit}{at_least}", labels, cpus),
-        charts.stacked_bars(f"TPU-hours each {unit}", labels, tpus),
-    ]
-    return [chart for chart in drawn if chart.svg]
-
-
-def _minutes(seconds: float | None) -> float | None:
-    return None if seconds is None else seconds / 60
+    return usage_charts.labelled(unit, edges, periods)

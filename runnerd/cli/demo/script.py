@@ -1,38 +1,30 @@
 """What `runnerd demo` does: queue jobs, narrate, and check that nothing is left."""
 
 import asyncio
-import contextlib
 import os
-import sys
 import tempfile
 import time
 from pathlib import Path
 from typing import cast
 
+from runnerd.cli.demo import setting
 from runnerd.cli.render.page import Page
 from runnerd.cli.render.status_page import compose
-from runnerd.config.load import build
-from runnerd.config.settings import Config
-from runnerd.daemon.logging import log_setup
 from runnerd.daemon.process import Daemon, running
 from runnerd.reports.status_types import Status, StatusReport
 from runnerd.standin import simulated
-from runnerd.standin.server import StandIn, serving
+from runnerd.standin.server import serving
 from runnerd.standin.world import Job, World
 from runnerd.text import printable
 
 _REPOSITORY = "acme/solver"
 _TIMEOUT = 120
-_CLEAN_UP_TIMEOUT = 20
+_POOLS = {name: {"max_runners": 2} for name in ("big", "small")}
 
 
 async def run_demo(runner_dir: Path | None) -> list[str]:
     """Run the demo, and return what went wrong."""
-    log_setup.configure("warning")
-    # The user's own settings must not send the demo, or their token, anywhere else.
-    for name in [name for name in os.environ if name.upper().startswith("RUNNERD_")]:
-        del os.environ[name]
-    os.environ["no_proxy"] = "*"
+    setting.keep_apart()
     if runner_dir:
         print(f"Using GitHub's real runner from {runner_dir}.")
     else:
@@ -42,12 +34,13 @@ async def run_demo(runner_dir: Path | None) -> list[str]:
     with tempfile.TemporaryDirectory(prefix="runnerd-demo-") as directory:
         async with serving([_REPOSITORY]) as github:
             github.release_runner(simulated.archive())
-            async with running(_config(github, Path(directory), runner_dir)) as daemon:
+            config = setting.config(github, Path(directory), runner_dir, _POOLS, "200ms")
+            async with running(config) as daemon:
                 jobs = _queue_jobs(github.world)
                 try:
                     problems = await _narrate(daemon, github.world)
                 finally:
-                    await _clean_up(daemon, github.world)
+                    await setting.clean_up(daemon, github.world)
         left = set(os.listdir(f"{directory}/work")) - {"cache"}
 
     problems += [f"job {job.name} did not succeed" for job in jobs if job.conclusion != "success"]
@@ -56,24 +49,6 @@ async def run_demo(runner_dir: Path | None) -> list[str]:
     if not problems:
         print(f"\nAll {len(jobs)} jobs succeeded. No runner, allocation or workspace is left.")
     return problems
-
-
-def _config(github: StandIn, state_dir: Path, runner_dir: Path | None) -> Config:
-    backend = {"type": "hosts", "hosts": ["local"], "python": sys.executable}
-    pool = {"allow_unconfined": True, "max_runners": 2, "idle_timeout": "5s", "job_timeout": "1m"}
-    values = {
-        "state_dir": str(state_dir),
-        "installation": "demo",
-        "github": {
-            "url": github.url,
-            "token": github.rest.token,
-            "scopes": [_REPOSITORY],
-            "poll_interval": "200ms",
-        },
-        "backends": {"local": backend | ({"runner_dir": str(runner_dir)} if runner_dir else {})},
-        "pools": {name: {**pool, "labels": ["self-hosted", name]} for name in ("big", "small")},
-    }
-    return build(values, "the demo's config")
 
 
 def _queue_jobs(world: World) -> list[Job]:
@@ -121,16 +96,3 @@ def _states(status: Status, world: World) -> dict[str, str]:
         ending = "deregistered" if ended["kind"] == "runner" else "released"
         states[f"{ended['kind']} {ended['name']}"] = f"{ending}: {printable(ended['reason'])}"
     return states
-
-
-async def _clean_up(daemon: Daemon, world: World) -> None:
-    """Cancel the jobs that a failure or Ctrl-C has left, and wait for their allocations to end.
-
-    Agents outlive their daemon, so they would go on running if the demo simply exited.
-    """
-    for job in [job for job in world.jobs.values() if not job.conclusion]:
-        world.cancel(job)
-    with contextlib.suppress(TimeoutError):
-        async with asyncio.timeout(_CLEAN_UP_TIMEOUT):
-            while daemon.status()["allocations"]:  # noqa: ASYNC110
-                await asyncio.sleep(0.05)

@@ -28,6 +28,8 @@ _LOOKED_UP: dict[str, dict[str, type | UnionType]] = {
 }
 TIMEOUT = 5  # seconds, for a request that only asks
 ACTION_TIMEOUT = 120  # for a request that makes the daemon do something, such as reload
+# What using a status raises if one of its fields is missing or of the wrong type.
+BAD_FIELD = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError)
 
 
 @contextlib.contextmanager
@@ -63,6 +65,24 @@ def ask(
                 return dict(json.loads(answer.readline()))
     except (OSError, ValueError):
         return None
+
+
+def status(state_dir: Path) -> dict[str, Any] | None:
+    """Return the daemon's status, or else the last snapshot. Its field `live` says which."""
+    answer = ask(state_dir, "status")
+    fields = answer or read_snapshot(state_dir)
+    return fields and {**fields, "live": answer is not None}
+
+
+def why_no_status(state_dir: Path) -> str:
+    """Explain why there is no status that can be shown."""
+    if (path := snapshot_path(state_dir)).exists():
+        return f"no daemon answers, and {path} is damaged; the next daemon will replace it"
+    return no_daemon_has_run(state_dir)
+
+
+def no_daemon_has_run(state_dir: Path) -> str:
+    return f"no daemon has run with state_dir {state_dir}; start one with: runnerd run"
 
 
 def write_snapshot(state_dir: Path, status: Mapping[str, object]) -> None:

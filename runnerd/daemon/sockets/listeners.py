@@ -15,7 +15,7 @@ from runnerd.config.github import Listener
 from runnerd.config.locate import ConfigError
 from runnerd.config.settings import Config
 from runnerd.daemon.core import Core
-from runnerd.daemon.sockets import connections
+from runnerd.daemon.sockets import http
 from runnerd.github.jobs import webhook
 
 _LOOK_UP_TIMEOUT = 30
@@ -69,20 +69,8 @@ async def listening(
     """Serve these routes on one port. `name` is the config's section, for messages."""
     app = web.Application()
     app.add_routes(routes)
-    app.on_response_prepare.append(_note_request)
-    # A delivery's signature covers the bytes as they were sent, so they are not decompressed.
-    runner = web.AppRunner(app, access_log=None, auto_decompress=False, shutdown_timeout=1)
-    await runner.setup()
-    assert runner.server is not None
-    try:
-        async with connections.accepting(name, await _bind(name, section), runner.server):
-            yield
-    finally:
-        await runner.cleanup()
-
-
-async def _note_request(request: web.Request, response: web.StreamResponse) -> None:
-    connections.note_request(request.transport)
+    async with http.serving(name, await _bind(name, section), app):
+        yield
 
 
 async def _bind(name: str, section: Listener) -> list[socket.socket]:

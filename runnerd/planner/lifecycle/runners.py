@@ -130,7 +130,6 @@ def _identified(runner: Runner, job: Job, now: float) -> Runner:
         actor=job.actor or runner.actor,
         workflow=job.workflow or runner.workflow,
         conclusion=job.conclusion or runner.conclusion,
-        job_url=job.url or runner.job_url,
     )
 
 

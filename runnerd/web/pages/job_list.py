@@ -1,0 +1,42 @@
+"""The list of jobs, which can be filtered and searched."""
+
+from runnerd.model import run_references
+from runnerd.reports.status_types import StatusReport
+from runnerd.web.data.jobs import ENDED, RUNNING, WAITING
+from runnerd.web.data.view import View
+from runnerd.web.pages.page import Page, Query, choice, part_of, text
+
+_JOBS_ON_A_PAGE = 50
+_STATES = (WAITING, RUNNING, ENDED, "succeeded", "failed", "cancelled", "interrupted")
+_MOST_WORDS = 8
+
+
+def job_list(view: View, status: StatusReport, query: Query) -> Page:
+    """List the jobs that match every filter: those that wait or run, and then the latest."""
+    search, pool, state = text(query, "q"), text(query, "pool"), choice(query, "state", _STATES)
+    current, past = view.current_jobs, list(reversed(view.history.past_jobs.values()))
+    for word in _words(search):
+        current = [row for row in current if word in row.searchable]
+        past = [job for job in past if word in job.searchable]
+    rows = [*current, *(job.row for job in past)]
+    if pool:
+        rows = [row for row in rows if row.pool == pool]
+    if state == ENDED:
+        rows = [row for row in rows if row.state not in (WAITING, RUNNING)]
+    elif state:
+        rows = [row for row in rows if row.state == state]
+    pools = [one["name"] for one in status["pools"]]
+    values = {
+        "jobs": part_of(rows, query, _JOBS_ON_A_PAGE),
+        "filters": {"q": search, "state": state, "pool": pool},
+        "states": _STATES,
+        "pools": list(dict.fromkeys(filter(None, [*pools, pool]))),
+    }
+    return Page("jobs.html", values)
+
+
+def _words(search: str) -> list[str]:
+    """Return the words that a job must all have. A pasted link stands for its job or run."""
+    if link := run_references.parse(search):
+        return [str(link.job_id or link.run_id)]
+    return list(dict.fromkeys(search.lower().split()))[:_MOST_WORDS]
