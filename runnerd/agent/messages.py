@@ -259,6 +259,7 @@ class Stop(NamedTuple):
 
     runner: str
     job_over: bool = False  # GitHub says that the job has ended, so stop the runner in any case
+    cancelled: bool = False  # an operator has cancelled the job; `job_over` is then set too
 
 
 class Answer(NamedTuple):

@@ -26,11 +26,12 @@ class Cause(enum.Enum):
     """Why a job is being ended."""
 
     JOB_TIMEOUT = enum.auto()  # by the agent
+    OPERATOR = enum.auto()  # by the agent, after `runnerd cancel`
     ALLOCATION_TIMEOUT = enum.auto()
     PREEMPTED = enum.auto()
     NODE_FAILED = enum.auto()
     MEMORY = enum.auto()
-    CANCELLED = enum.auto()
+    CANCELLED = enum.auto()  # with the scheduler's own command
     SHUTDOWN = enum.auto()  # of a machine that has no scheduler
     UNKNOWN = enum.auto()
 

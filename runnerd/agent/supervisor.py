@@ -136,6 +136,7 @@ class Supervisor:
     def _step(self) -> None:
         if self._runner:
             if self._signalled:
+                self._obey_orders()  # if an operator's cancel is behind the signal, the log says so
                 self._runner.interrupt()
             arrival = self._runner.arrival
             self._runner.step()
@@ -238,7 +239,10 @@ class Supervisor:
     def _stop_runner(self, order: messages.Stop) -> None:
         self._stopped.add(order.runner)  # its Start may still be on the way
         if self._runner and self._runner.name == order.runner:
-            self._runner.stop(order.job_over)
+            if order.cancelled:
+                self._runner.cancel()
+            else:
+                self._runner.stop(order.job_over)
         elif not self._runner and self._reporter.report.runner != order.runner:
             self._reporter.note_never_started(order.runner)
 

@@ -18,6 +18,7 @@ import typer
 from runnerd import __version__
 from runnerd.cli import (
     approve,
+    cancel,
     check,
     cleanup,
     demo,
@@ -58,6 +59,7 @@ _add_command(logs.logs, logs.EXAMPLES)
 _add_command(usage.usage, usage.EXAMPLES)
 _add_command(pause.pause, pause.PAUSE_EXAMPLES)
 _add_command(pause.resume, pause.RESUME_EXAMPLES)
+_add_command(cancel.cancel, cancel.EXAMPLES)
 _add_command(approve.approve, approve.EXAMPLES)
 _add_command(reload.reload, reload.EXAMPLES)
 _add_command(cleanup.cleanup, cleanup.EXAMPLES)

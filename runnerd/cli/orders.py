@@ -11,6 +11,7 @@ from runnerd.text import printable
 if TYPE_CHECKING:
     from runnerd.config.settings import Config
     from runnerd.store.records import Store
+    from runnerd.store.state_directory import StateDirectory
 
 # Does what the daemon would, and returns the same answer.
 WithoutDaemon = Callable[["Config", "Store"], Awaitable[dict[str, Any]]]
@@ -23,16 +24,28 @@ def send(
     state_dir = state_dir_of(config)
     answer = control.ask(state_dir, command, control.ACTION_TIMEOUT, **details)
     is_live = answer is not None
-    answer = answer or _carry_out_here(config, without_daemon)
-    if "error" in answer:
-        fail(answer["error"], answer.get("status", 1))
-    for line in answer.get("lines") or [answer["message"]]:  # an older daemon sends no `lines`
-        print(printable(line))
+
+    async def in_database(settings: "Config", directory: "StateDirectory") -> dict[str, Any]:
+        return await without_daemon(settings, directory.store)
+
+    print_answer(answer or carry_out_here(config, in_database))
     if not is_live:
         print(printable(f"No daemon is running with {state_dir}. This applies when one starts."))
 
 
-def _carry_out_here(config: Path | None, carry_out: WithoutDaemon) -> dict[str, Any]:
+def print_answer(answer: dict[str, Any]) -> None:
+    """Print an answer's lines, or else exit with its error."""
+    if "error" in answer:
+        fail(answer["error"], answer.get("status", 1))
+    for line in answer.get("lines") or [answer["message"]]:  # an older daemon sends no `lines`
+        print(printable(line))
+
+
+def carry_out_here(
+    config: Path | None,
+    carry_out: Callable[["Config", "StateDirectory"], Awaitable[dict[str, Any]]],
+) -> dict[str, Any]:
+    """Take state_dir, as a daemon would, and return what `carry_out` answers."""
     import asyncio
 
     from runnerd.store.owner import Taken
@@ -43,7 +56,7 @@ def _carry_out_here(config: Path | None, carry_out: WithoutDaemon) -> dict[str, 
 
     async def write() -> dict[str, Any]:
         async with open_state_directory(settings) as directory:
-            return await carry_out(settings, directory.store)
+            return await carry_out(settings, directory)
 
     try:
         return asyncio.run(write())

@@ -9,7 +9,7 @@ import asyncio
 import contextlib
 import dataclasses
 import time
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable, Iterable
 
 from runnerd import clock
 from runnerd.config.settings import Config
@@ -71,22 +71,28 @@ class Cleanup:
 
         With `dry`, nothing is ended. The records change all the same, so the store must be a copy.
         """
+        async with self._connected(self._config.backends):
+            await self._find_everything()
+            self._retry_at_once()
+            before = {*self._store.allocations, *self._store.runners}
+            if dry:
+                for line in preview(self._wiring, self._plan):
+                    say(line)
+            else:
+                await self._end_everything()
+                await self._history.flush()
+                self._report_ended(before, say)
+            self._report_remaining(say)
+            statuses = StatusWriter(self._config, self._client, self._store)
+            self.problems += await statuses.close_all(dry, say)
+
+    @contextlib.asynccontextmanager
+    async def _connected(self, backends: Iterable[str]) -> AsyncIterator[None]:
+        """Keep these backends' links up within the block."""
         async with asyncio.TaskGroup() as tasks:
-            links = [tasks.create_task(backend.run()) for backend in self._fleet.backends.values()]
+            links = [tasks.create_task(self._fleet.backends[name].run()) for name in backends]
             try:
-                await self._find_everything()
-                self._retry_at_once()
-                before = {*self._store.allocations, *self._store.runners}
-                if dry:
-                    for line in preview(self._wiring, self._plan):
-                        say(line)
-                else:
-                    await self._end_everything()
-                    await self._history.flush()
-                    self._report_ended(before, say)
-                self._report_remaining(say)
-                statuses = StatusWriter(self._config, self._client, self._store)
-                self.problems += await statuses.close_all(dry, say)
+                yield
             finally:
                 await self._actions.finish(0)
                 self._client.close()
@@ -141,8 +147,14 @@ class Cleanup:
                 async with asyncio.timeout(_NEWS_WAIT):
                     await self._wait_for_work()
             except TimeoutError:
-                if not self._actions.working:
+                if not self._actions.working and not self._is_cancelling_a_job():
                     return
+
+    def _is_cancelling_a_job(self) -> bool:
+        """Return whether a cancelled runner is left, whose allocation the planner will release."""
+        return self._can_end_more() and any(
+            runner.cancelled and not runner.exited for runner in self._store.runners.values()
+        )
 
     async def _wait_for_work(self) -> None:
         """Return once a record has changed, or the planner has an action."""
@@ -154,13 +166,18 @@ class Cleanup:
     def _can_end_more(self) -> bool:
         """Return whether an allocation remains that can be seen, has no job, and is worth a try."""
         runners, allocations = self._store.runners.values(), self._store.allocations.values()
-        blocked = {r.allocation for r in runners if r.has_job or self._keeps_failing(r)}
+        blocked = {r.allocation for r in runners if _keeps_its_job(r) or self._keeps_failing(r)}
         return any(
-            allocation.name not in blocked
+            self._is_to_end(allocation.name)
+            and allocation.name not in blocked
             and not self._keeps_failing(allocation)
             and allocation.presence is not Presence.UNKNOWN
             for allocation in allocations
         )
+
+    def _is_to_end(self, allocation: str) -> bool:
+        """Return whether this cleanup is about the named allocation. A subclass may narrow that."""
+        return True
 
     def _keeps_failing(self, record: Allocation | Runner) -> bool:
         return record.attempts - self._earlier_attempts.get(record.name, 0) >= _ATTEMPTS
@@ -182,3 +199,7 @@ class Cleanup:
         for runner in store.runners.values():
             if runner.registered and runner.allocation not in store.allocations:
                 self.problems.append(leftovers.of_runner(runner))
+
+
+def _keeps_its_job(runner: Runner) -> bool:
+    return runner.has_job and not runner.cancelled

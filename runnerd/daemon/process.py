@@ -16,6 +16,7 @@ from runnerd import clock
 from runnerd.config.locate import ConfigError
 from runnerd.config.settings import Config
 from runnerd.daemon import systemd
+from runnerd.daemon.cancel import order as cancel_order
 from runnerd.daemon.service import Service
 from runnerd.daemon.sockets import control_server
 from runnerd.model import Allocation, Runner
@@ -192,6 +193,8 @@ class Daemon:
                 return answer
             case {"command": "approve", "run": str(run), "revoke": bool(revoke)}:
                 return await core.contributors.approve(run, revoke)
+            case {"command": "cancel", "name": str(name), "force": bool(force)}:
+                return await cancel_order.carry_out(core.records, name, force, core.status())
         return {"error": "the daemon does not know this command; if you have upgraded, restart it"}
 
     async def _records_since(self, moment: float) -> dict[str, Any]:

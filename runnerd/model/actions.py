@@ -64,6 +64,7 @@ class Stop:
 
     runner: str
     job_over: bool = False  # GitHub says that the job has ended, so the agent does not refuse
+    cancelled: bool = False  # an operator has ordered the job's end, so the agent does not refuse
 
 
 @dataclass(frozen=True, slots=True)

@@ -131,6 +131,8 @@ class Allocation:
     shape: Shape | None = None  # the size that was asked for; also None in a rebuilt record
     accepted_at: float | None = None  # when the backend answered its request, if it did
     refusals: int = 0  # how many of its runners took a job that was refused
+    cancelled_at: float | None = None  # when an operator ordered its end, unless it has a job
+    force_cancelled_at: float | None = None  # when an operator ordered its end, job and all
 
     @property
     def place(self) -> Place:

@@ -43,6 +43,7 @@ class LogEvent(StrEnum):
     ILLEGAL_MOVE = "illegal-move"  # an event that the life cycle forbids was dropped: a bug
     LEFTOVER = "leftover"
     VM_LEFT_ALONE = "vm-left-alone"
+    CANCEL_ORDERED = "cancel-ordered"
 
     # What is held back
     BACKOFF_STARTED = "backoff-started"

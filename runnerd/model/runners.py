@@ -73,6 +73,8 @@ class Runner:
     workflow: str = ""
     conclusion: str = ""
 
+    cancelled: bool = False  # an operator has ordered its end, with any job that it has
+
     @property
     def has_job(self) -> bool:
         """Whether it is running a job now, as far as we know."""

@@ -4,6 +4,10 @@ A runner ends in up to three actions: Deregister, Stop and Close. The order prot
 arrives at the last moment. GitHub refuses to deregister a runner that has a job, and the agent
 refuses to stop a runner that it has seen take one.
 
+Only an operator's `runnerd cancel --force` ends a job before its time limit. The agent is asked
+first, so that it can say why in the job's log and clean up. If that does not work, as with an agent
+that is stuck, the allocation is released under it.
+
 Those that could still serve a job, but that no job needs, are ended by `matching/surplus.py`.
 """
 
@@ -30,7 +34,9 @@ REST_LAG = 30.0
 _AGENT_GRACE = 600.0
 _STOP_ATTEMPTS = 4  # before a VM whose job is over is deleted without its agent's consent
 _EXIT_GRACE = 30.0  # for a runner to exit by itself after its job
+_CANCEL_GRACE = 30.0  # for an agent to end a cancelled job; its after hook gets its own time too
 
+_CANCELLED = "an operator cancelled it"
 _POOL_REMOVED = "its pool was removed from the config"
 _POOL_CHANGED = "its pool's config has changed"
 _TRUST_CHANGED = "its pool's container or trust settings have changed"
@@ -63,6 +69,8 @@ def is_reusable(snapshot: Snapshot, allocation: Allocation) -> bool:
 
 def why_it_is_used_up(draft: Draft, allocation: Allocation) -> str:
     """Return why no further runner may start on the allocation, or "" if one may."""
+    if allocation.cancelled_at:
+        return _CANCELLED
     pool = draft.snapshot.config.pools.get(allocation.pool)
     if pool is None:
         return _POOL_REMOVED
@@ -113,6 +121,10 @@ def _is_outdated(draft: Draft, record: Allocation | Runner, host: str, scope: st
 def _end_runner(draft: Draft, runner: Runner) -> None:
     if runner.exited or runner.state is RunnerState.DEREGISTERING:
         _continue_ending(draft, runner)
+    elif runner.cancelled and runner.has_job:
+        draft.ending.add(runner.name)
+        if runner.stop_sent_at is None:
+            draft.act(runner, Stop(runner.name, cancelled=True))
     elif runner.state is RunnerState.REGISTERING and runner.name not in draft.snapshot.working:
         draft.end(runner, Deregister(runner.name, "its registration was interrupted"))
     elif runner.job_ended_at is not None and draft.has_come(runner.job_ended_at + _EXIT_GRACE):
@@ -133,7 +145,8 @@ def _continue_ending(draft: Draft, runner: Runner) -> None:
     if runner.registered:
         draft.act(runner, Deregister(runner.name, runner.reason))
     elif not runner.exited and runner.stop_sent_at is None:
-        draft.act(runner, Stop(runner.name, job_over=runner.job_ended_at is not None))
+        job_over = runner.job_ended_at is not None
+        draft.act(runner, Stop(runner.name, job_over, runner.cancelled))
     elif runner.exited and not _is_record_still_needed(draft.snapshot, runner):
         draft.act(runner, Close(runner.name))
 
@@ -146,6 +159,8 @@ def _is_record_still_needed(snapshot: Snapshot, runner: Runner) -> bool:
 
 def _why_it_should_stop_waiting(draft: Draft, runner: Runner, allocation: Allocation) -> str:
     """Return why a runner that has no job should be removed, or "" if it may wait on."""
+    if allocation.cancelled_at and runner.busy_at is None and runner.name not in draft.ending:
+        return _CANCELLED
     if allocation.presence is not Presence.PRESENT:  # out of our sight, it may have taken a job
         return ""
     if runner.state is RunnerState.STARTING:
@@ -168,6 +183,10 @@ def _why_it_should_stop_waiting(draft: Draft, runner: Runner, allocation: Alloca
 
 def _why_it_must_go_with_its_hardware(draft: Draft, runner: Runner, allocation: Allocation) -> str:
     """Return why the allocation must be released although its runner has not exited, if so."""
+    if allocation.force_cancelled_at and draft.has_come(
+        allocation.force_cancelled_at + _cancel_grace(draft, allocation)
+    ):
+        return _CANCELLED
     is_removed = runner.job_ended_at is not None and not runner.registered
     if allocation.own_machine and is_removed and runner.attempts >= _STOP_ATTEMPTS:
         return "its job is over, and its VM does not answer"
@@ -178,6 +197,11 @@ def _why_it_must_go_with_its_hardware(draft: Draft, runner: Runner, allocation: 
     return ""
 
 
+def _cancel_grace(draft: Draft, allocation: Allocation) -> float:
+    pool = draft.snapshot.config.pools.get(allocation.pool)
+    return _CANCEL_GRACE + (pool.hooks.timeout if pool and pool.hooks.after else 0)
+
+
 # Allocations
 
 
@@ -186,6 +210,10 @@ def _end_allocation(draft: Draft, allocation: Allocation) -> None:
         return
     if not draft.snapshot.config.has(allocation.place):
         _end_out_of_reach(draft, allocation)
+    elif allocation.cancelled_at and not allocation.submitted:
+        # Its request may still be pulling an image. `draft.end` would wait for that.
+        draft.ending.add(allocation.name)
+        draft.plan.actions.append(Release(allocation.name, _CANCELLED))
     elif release := _release_if_over(draft, allocation):
         draft.end(allocation, release)
         if release.failed:
@@ -207,10 +235,13 @@ def _end_out_of_reach(draft: Draft, allocation: Allocation) -> None:
 
 def _release_if_over(draft: Draft, allocation: Allocation) -> Release | None:
     name, state = allocation.name, allocation.state
+    is_over = allocation.finished or allocation.presence is Presence.GONE
+    if is_over and allocation.force_cancelled_at:  # however it ended, its pool is not at fault
+        return Release(name, _CANCELLED)
     if state is AllocationState.RELEASING or allocation.finished:
         return Release(name, allocation.reason, allocation.failed)
     if allocation.presence is Presence.GONE:
-        failed = allocation.is_launching and not allocation.interrupted
+        failed = allocation.is_launching and not (allocation.interrupted or allocation.cancelled_at)
         return Release(name, allocation.reason, failed)
     if state is AllocationState.OCCUPIED:
         return None

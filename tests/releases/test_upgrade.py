@@ -62,6 +62,20 @@ async def test_job_on_a_host_outlives_the_upgrade_and_its_agent_serves_the_next(
     assert following.runner.name == running.runner.name.removesuffix(".1") + ".2"
 
 
+async def test_job_under_the_releases_agent_can_be_cancelled(runnerd, released_code, gate):
+    await start_release(runnerd, released_code)
+    job = runnerd.queue(gate.step)
+    await runnerd.until(gate.reached)
+    status, _, stderr = await runnerd.command("cancel", "--force", job.runner.name)
+    assert (status, "restart it" in stderr) == (1, True)
+    await runnerd.stop()
+
+    await runnerd.start()
+    assert (await runnerd.command("cancel", "--force", job.runner.name))[0] == 0
+    await runnerd.nothing_left()
+    assert (job.conclusion, runnerd.states("pools")) == ("failure", ["ready"])
+
+
 async def test_running_and_pending_slurm_allocations_outlive_the_upgrade(
     runnerd, released_code, cluster, real_runner, gate
 ):

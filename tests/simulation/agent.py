@@ -29,6 +29,7 @@ class Agent:
         self.has_run_a_job = self.has_run_a_fork = False
         self.is_killed = False  # its job goes on without it
         self.is_purged = False  # its spec is deleted
+        self.is_force_cancelled = False  # by an operator, so the daemon may end its job
         self.written = None  # the report in its mailbox
         self.started_at = self.exited_at = None
 
@@ -148,7 +149,8 @@ class Agent:
 
     def _require_no_job(self):
         job = self.registration and self.registration.job
-        self.world.require(not job or job.status == "completed", "busy", self.spec.allocation)
+        may_end = not job or job.status == "completed" or self.is_force_cancelled
+        self.world.require(may_end, "busy", self.spec.allocation)
 
     def end_by_daemon(self):
         if self.alive:

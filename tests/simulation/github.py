@@ -62,6 +62,7 @@ class Job:
     was_lost: bool = False  # its hardware or its agent was taken away
     was_refused: bool = False
     reruns: int = 0
+    was_cancelled: bool = False  # by an operator, whose order the daemon has stored
 
 
 @dataclass(eq=False)
@@ -165,6 +166,7 @@ class GitHub:
             if job in again:
                 is_due = job.was_lost and (job.reruns < RERUNS or self.world.has_lost_database)
                 is_due |= bool(run.pull) and (job.was_refused or job.conclusion == "cancelled")
+                is_due &= not job.was_cancelled
                 self.world.require(is_due or not by_daemon, "rerun", job)
                 reruns = job.reruns + (by_daemon and job.was_lost and not job.was_refused)
                 job = Job(0, run, job.name, job.labels, job.duration, reruns=reruns)

@@ -39,6 +39,18 @@ def test_invariants_hold_with_the_default_polling():
         assert tell(QuickPolling, seed).trace
 
 
+class Cancellations(World):
+    """An operator cancels allocations, with force and without, some of whose agents are dead."""
+
+    intensities, mishaps = (1, 2), "cancel cancel cancel cancel kill cut crash"
+    queue_waits = (1, 30)
+
+
+def test_invariants_hold_while_an_operator_cancels():
+    traces = [tell(Cancellations, seed).trace for seed in range(10)]
+    assert "an operator cancelled its job" in str(traces)
+
+
 def test_seed_tells_the_same_story_in_every_process():
     argv = [sys.executable, "-m", "tests.simulation", "62"]
     envs = ({**os.environ, "PYTHONHASHSEED": salt} for salt in "12")

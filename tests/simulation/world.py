@@ -18,6 +18,7 @@ import structlog
 
 from runnerd import clock
 from runnerd.backends.tpu import backend as tpu
+from runnerd.daemon.cancel import order
 from runnerd.daemon.core import Core
 from runnerd.daemon.service import wake_every
 from runnerd.store import clock_steps
@@ -310,12 +311,24 @@ class World:
         elif kind == "purge":
             for purged in site.mailboxes.values():
                 purged.purge()
+        elif kind == "cancel":
+            if self.core and (held := list(site.held())):
+                self._loop.create_task(self._cancel(self.random.choice(held)))
         elif agent and kind == "kill":
             agent.kill()
         elif agent and site.accelerator:
             self.cloud.preempt(site, silently=self.random.random() < 0.5)
         elif agent:
             site.preempt(agent, silently=self.random.random() < 0.5)
+
+    async def _cancel(self, agent):
+        """Be an operator who runs `runnerd cancel` on an allocation."""
+        force, job = self.random.random() < 0.5, agent.job
+        agent.is_force_cancelled |= force
+        answer = await order.carry_out(self.core.records, agent.spec.allocation, force, None)
+        self.note("ANSWER", str(answer))
+        if force and job and "lines" in answer and not job.was_lost:
+            job.was_cancelled = True
 
 
 def simulate(seed):

@@ -78,6 +78,7 @@ class Runner:
         self._answer_due = 0.0
         self._terminated = False
         self._interrupted = False
+        self._cancelled = False
 
         launch.prepare(setting, mailbox, is_cancelled, order.finishing)
         self.deadline = self._idle_until = time.monotonic() + spec.idle_timeout + IDLE_GRACE
@@ -215,6 +216,13 @@ class Runner:
             self.stopping = True
             self.deadline = min(self.deadline, time.monotonic() + _STOP_GRACE)
 
+    def cancel(self) -> None:
+        """End the runner, with any job that it has, because an operator has ordered that."""
+        self._cancelled = self.stopping = True
+        if not self._terminated and not self._output.has_job_ended:
+            self._log.say_cancelled()
+        self.terminate("an operator cancelled it")
+
     def interrupt(self) -> None:
         """End the runner because the agent has been signalled to end."""
         self._interrupted = True
@@ -310,8 +318,9 @@ class Runner:
         self.job_lasted = time.monotonic() - self._busy_at if self.took_job else 0
         ran = self._is_accepted
         failed = ran and (self.timed_out or result not in ("succeeded", "canceled"))
-        keep = failed and self._spec.keep_failed_workspace > 0
-        if result in ("succeeded", "failed") and not (self.timed_out or self.cut_short):
+        keep = failed and self._spec.keep_failed_workspace > 0 and not self._cancelled
+        was_ended = self.timed_out or self.cut_short or self._cancelled
+        if result in ("succeeded", "failed") and not was_ended:
             # The job ran to its end, so the batch jobs that it submitted are meant to go on.
             self._mailbox.forget_submissions(self.name)
         job_cache.note_job_end(self._setting, result, was_ended=self._terminated)
@@ -327,7 +336,7 @@ class Runner:
         self.retired = code == 0 and bool(result) and not self._terminated
         is_clean = not (outcome.leftovers or self.hook_failed)
         was_trusted = self.arrival is not None and self.arrival.is_trusted
-        self.left_clean = is_clean and was_trusted and not self.timed_out
+        self.left_clean = is_clean and was_trusted and not (self.timed_out or self._cancelled)
         # Even if it timed out: a job that was cancelled before its verdict is slow to end.
         self.left_unused = is_clean and has_run_no_step
         kept = "its workspace is kept in " + outcome.kept if outcome.kept else ""

@@ -71,6 +71,11 @@ class JobLog:
         if self._follower:
             self._follower.say_ending(Cause.JOB_TIMEOUT)
 
+    def say_cancelled(self) -> None:
+        """Say that an operator has cancelled the job. Call it before signalling the runner."""
+        if self._follower:
+            self._follower.say_ending(Cause.OPERATOR)
+
     def say_interrupted(self) -> None:
         """Say why the agent has been signalled. Call it before signalling the runner."""
         if self._follower:

@@ -198,6 +198,7 @@ _WHY = {
     + _NOT_ITS_FAULT,
     Cause.ALLOCATION_TIMEOUT: "{} ended this job because its allocation reached its time limit, "
     "before the job reached its own. If that happens again, tell a maintainer.",
+    Cause.OPERATOR: "an operator cancelled this job, with `runnerd cancel`.",
     Cause.CANCELLED: "an operator cancelled this job's allocation in {}.",
     Cause.UNKNOWN: "{} or an operator ended this job, and gave no reason.",
 }

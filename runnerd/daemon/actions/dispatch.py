@@ -91,8 +91,9 @@ class Actions:
             case Deregister(name, reason):
                 records.apply(events.DeregistrationBegan(name, reason))
                 self._spawn(action, name, self._registrar.deregister(name))
-            case Stop(name, job_over):
-                self._spawn(action, name, self._registrar.stop(store.runners[name], job_over))
+            case Stop(name, job_over, cancelled):
+                stopping = self._registrar.stop(store.runners[name], job_over, cancelled)
+                self._spawn(action, name, stopping)
             case Close(name):
                 records.apply(events.RunnerClosed(name))
             case HoldBack(job_id, reason):

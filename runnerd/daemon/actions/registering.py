@@ -171,11 +171,15 @@ class Registrar:
             had_finished = runner.exited or runner.job_ended_at is not None
             records.apply(events.DeregistrationRefused(name, had_finished))
 
-    async def stop(self, runner: Runner, job_over: bool) -> None:
+    async def stop(self, runner: Runner, job_over: bool, cancelled: bool = False) -> None:
         """Ask the agent to stop a runner. The agent's next report says whether it did."""
+        if cancelled:  # or the next daemon could take the job for lost, and re-run it
+            with contextlib.suppress(StoreError):
+                await self._records.store.flush()
+        # An older agent does not know `cancelled`, but `job_over` makes it end the job too.
+        order = messages.Stop(runner.name, job_over or cancelled, cancelled)
         try:
-            machine = self._machine(runner.allocation)
-            await machine.send_order(runner.allocation, messages.Stop(runner.name, job_over))
+            await self._machine(runner.allocation).send_order(runner.allocation, order)
         except (BackendError, LinkError, RelayError) as error:
             self._records.apply(events.ActionFailed(runner.name, f"cannot stop it: {error}"))
         else:

@@ -81,6 +81,14 @@ def _apply(allocation: Allocation, event: events.AllocationEvent, now: float) ->
             return _finished(allocation, event.reason, event.failed)
 
         # Giving hardware back
+        case events.CancelOrdered():
+            forced_at = allocation.force_cancelled_at or (now if event.force else None)
+            return replace(
+                allocation,
+                cancelled_at=allocation.cancelled_at or now,
+                force_cancelled_at=forced_at,
+                retry_at=0.0,
+            )
         case events.ReleaseBegan():
             releasing = AllocationState.RELEASING
             return replace(allocation, state=releasing, reason=event.reason, failed=event.failed)

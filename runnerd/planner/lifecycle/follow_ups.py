@@ -39,7 +39,11 @@ def of_allocation(
             if event.probe_failure and not before.finished:
                 yield from blame.probe_failed(after, event)
             yield from _end_runners(live, after, event.reason)
-        case events.HardwareLost():
+        case events.CancelOrdered(force=True):
+            for runner in live.runners_on(after.name):
+                if not runner.exited and runner.job_ended_at is None:
+                    yield events.JobCancelled(runner.name)
+        case events.HardwareLost() if after.force_cancelled_at is None:
             yield from _lose_jobs(live, after, event.cause)
         case events.Released():
             yield from _finish_release(after, event)

@@ -9,6 +9,7 @@ from runnerd.planner.lifecycle import events, moves
 
 # The states in which a runner has not reached GitHub yet.
 _CONNECTING = (RunnerState.REGISTERING, RunnerState.STARTING)
+_CANCELLED = "an operator cancelled its job"
 _NEWS_OF_ITS_PROCESS = (
     events.RunnerConnecting,
     events.RunnerConnected,
@@ -83,6 +84,8 @@ def _apply(runner: Runner, event: events.RunnerEvent, now: float) -> Runner:
             return replace(_exited(runner, event.reason), cut_short=cut_short)
         case events.JobDied():
             return replace(runner, reason=f"its job was lost: {event.cause}")
+        case events.JobCancelled():
+            return replace(runner, cancelled=True, stop_sent_at=None, retry_at=0.0)
         case events.DeregistrationBegan():
             return replace(runner, state=RunnerState.DEREGISTERING, reason=event.reason)
         case events.Deregistered():
@@ -138,4 +141,6 @@ def _exited(runner: Runner, reason: str) -> Runner:
     registered = runner.registered or runner.github_id is None
     if runner.reason and runner.busy_at is None:  # why we stopped it says more than how it exited
         reason = runner.reason
+    elif runner.cancelled and runner.busy_at:  # an older or a stuck agent cannot tell us so
+        reason = _CANCELLED
     return replace(runner, exited=True, registered=registered, reason=reason)

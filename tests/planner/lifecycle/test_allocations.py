@@ -104,6 +104,11 @@ TABLE = [
     ),
     Row(events.RunnerQuit("a", "why", failed=True), FINISHED | {"failed": True}, releasing={}),
     # Giving hardware back
+    Row(events.CancelOrdered("a"), {"cancelled_at": NOW, "retry_at": 0}),
+    Row(
+        events.CancelOrdered("a", force=True),
+        {"cancelled_at": NOW, "force_cancelled_at": NOW, "retry_at": 0},
+    ),
     Row(
         events.ReleaseBegan("a", "why", failed=True),
         {"state": RELEASING, "reason": "why", "failed": True},

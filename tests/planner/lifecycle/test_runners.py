@@ -66,6 +66,7 @@ TABLE = [
     Row(events.RunnerExited("a.1", "earlier", retired=True), EXITED | {"registered": False}),
     Row(events.AllocationGone("a.1", "why", suddenly=True), EXITED),
     Row(events.JobDied("a.1", "why"), {"reason": "its job was lost: why"}),
+    Row(events.JobCancelled("a.1"), {"cancelled": True, "stop_sent_at": None, "retry_at": 0}),
     Row(
         events.DeregistrationBegan("a.1", "why"),
         {"state": DEREGISTERING, "reason": "why"},

@@ -143,6 +143,13 @@ class RunnerQuit(BaseEvent):
 
 
 @dataclass(frozen=True)
+class CancelOrdered(BaseEvent):
+    """An operator has run `runnerd cancel` on the allocation, its runner or its job."""
+
+    force: bool = False  # a job that it has is to be ended too
+
+
+@dataclass(frozen=True)
 class ReleaseBegan(BaseEvent):
     reason: str
     failed: bool = False
@@ -193,6 +200,7 @@ AllocationEvent = (
     | GitHubReached
     | RunnerLeft
     | RunnerQuit
+    | CancelOrdered
     | ReleaseBegan
     | HardwareLost
     | Released

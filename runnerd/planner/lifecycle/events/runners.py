@@ -107,6 +107,11 @@ class JobDied(BaseEvent):
 
 
 @dataclass(frozen=True)
+class JobCancelled(BaseEvent):
+    """Follow-up: an operator has ordered the end of the runner, with any job that it has."""
+
+
+@dataclass(frozen=True)
 class DeregistrationBegan(BaseEvent):
     reason: str
 
@@ -150,6 +155,7 @@ RunnerEvent = (
     | RunnerExited
     | AllocationGone
     | JobDied
+    | JobCancelled
     | DeregistrationBegan
     | Deregistered
     | DeregistrationRefused
