@@ -120,7 +120,9 @@ class Dashboard:
     def _build(self, view: View, builder: Builder, query: Query) -> tuple[str, int]:
         """Return a page's HTML and its HTTP status."""
         if view.status is None:
-            return self._render(view, _message("There is no status yet", "")), 200
+            return self._render(
+                view, _message("No status", "This page updates once there is one.")
+            ), 200
         try:
             return self._render(view, builder(view, view.status, query)), 200
         except BadRequest as error:
@@ -174,7 +176,7 @@ def _static(name: str, content_type: str) -> Handler:
 
 
 def _message(title: str, text: str) -> Page:
-    return Page("message.html", {"title": title, "lines": [text] if text else []})
+    return Page("message.html", {"title": title, "lines": [text]})
 
 
 def _no_such_page(view: View, status: StatusReport, query: Query) -> Page:

@@ -35,6 +35,11 @@ class JobRow(NamedTuple):
     awaits_approval: bool = False
 
     @property
+    def title(self) -> str:
+        """Its name or, until GitHub has said that, what else is known."""
+        return self.name or f"The job of {self.runner or self.repository}"
+
+    @property
     def searchable(self) -> str:
         """All the text that a search looks at, in lower case."""
         words = (self.key, self.name, self.repository, self.workflow, self.actor, self.pool)
