@@ -187,6 +187,7 @@ class Spec(NamedTuple):
     tasks: int = 1  # per node
     job_cache: JobCache = JobCache()
     tunnel: Tunnel = Tunnel()
+    hold_failed_allocation: float = 0
 
 
 class Setting(NamedTuple):
@@ -272,7 +273,7 @@ class Answer(NamedTuple):
 
 
 class Leave(NamedTuple):
-    """An order to exit and give the hardware back. An agent that has a runner ignores it."""
+    """An order to exit and give the hardware back. It is ignored while a runner runs."""
 
     reason: str
 
@@ -334,6 +335,7 @@ class Report(NamedTuple):
     is_asking: bool = False  # the job waits in its hook for an `Answer` about `commit`
     refused: bool = False  # the job was refused before any step, so it has not used the node
     result: str = ""  # the job's, such as "succeeded"; set once the runner has ended
+    hold: float = 0  # for how many seconds in all the agent stays after the runner's failed job
 
 
 Message = Union[

@@ -28,7 +28,7 @@ class Reporter:
         self.report = self.report._replace(
             state=messages.OCCUPIED,
             runner=runner.name,
-            runner_state=runner.state,
+            runner_state=messages.ENDED if runner.hold else runner.state,
             runner_reason=runner.reason or runner.connect_error,
             scope=runner.scope,
             version=runner.version,
@@ -44,6 +44,7 @@ class Reporter:
             commit=runner.job.commit if runner.job else "",
             is_asking=runner.is_asking,
             refused=runner.is_refused,
+            hold=runner.hold,
         )
 
     def note_never_started(self, runner: str) -> None:

@@ -194,7 +194,9 @@ class Supervisor:
                 self._start_runner(order)
             elif isinstance(order, messages.Trial) and self._spec.trial:
                 self._run_trial(order)
-            elif isinstance(order, messages.Leave) and not self._runner:
+            elif isinstance(order, messages.Leave) and self._runner:
+                self._runner.end_hold()
+            elif isinstance(order, messages.Leave):
                 self._exit(order.reason, "told-to-leave")
 
     def _start_runner(self, order: messages.Start) -> None:

@@ -15,7 +15,7 @@ from runnerd.backends import registry
 
 if TYPE_CHECKING:
     from runnerd.agent.messages import SchedulerProfile
-    from runnerd.backends.protocol import Backend, MakeMachine
+    from runnerd.backends.protocol import Backend, MakeMachine, WayIn, Whereabouts
     from runnerd.config.backends import BackendBase
     from runnerd.config.settings import Config
 
@@ -34,6 +34,21 @@ def create(
         return BatchBackend(entry.dialect.DIALECT, settings, login_node, pools)
     backend: Backend = entry.backend.create(config, name, installation, make_machine)
     return backend
+
+
+def way_in(config: "Config", where: "Whereabouts") -> "WayIn":
+    """Return how to get into a running allocation. It needs no daemon. May raise BackendError."""
+    from runnerd.backends.protocol import WayIn
+
+    settings = config.backends[where.backend]
+    entry = registry.TYPES[settings.type]
+    if entry.is_scheduler:
+        launcher = entry.dialect.DIALECT.enter(where.handle, where.node, where.shape)
+        return WayIn(settings.targets[""], settings, launcher)
+    if not settings.traits.makes_machines:
+        return WayIn(settings.targets[where.host], settings)
+    found: WayIn = entry.backend.way_in(config, where)
+    return found
 
 
 def profile_of(settings: "BackendBase") -> "SchedulerProfile":

@@ -10,7 +10,7 @@ from runnerd.agent import messages
 from runnerd.config.backends import BackendBase
 from runnerd.config.pools import Pool
 from runnerd.link.machine import Machine
-from runnerd.model import Allocation, Fault, Inventory, Presence, Sighting
+from runnerd.model import Allocation, Fault, Inventory, Presence, Shape, Sighting
 from runnerd.model.errors import RunnerdError
 
 # Makes the link to a machine, from its SSH target, the settings to use there, and the host or zone
@@ -72,6 +72,25 @@ class Ending(NamedTuple):
     failed: bool = False  # it counts as a failed launch
     lost: bool = False  # it was preempted, or its node was lost
     node_failed: bool = False  # the scheduler lost touch with its node, where a job may still run
+
+
+class Whereabouts(NamedTuple):
+    """Where a running allocation is, as `runnerd status` has it."""
+
+    allocation: str
+    backend: str
+    host: str  # the host or zone, on backends where the planner chooses one
+    handle: str
+    node: str
+    shape: Shape
+
+
+class WayIn(NamedTuple):
+    """How `runnerd shell` gets into an allocation."""
+
+    target: str  # the machine to log in to
+    settings: BackendBase  # for that login
+    launcher: Sequence[str] = ()  # the words that run a command from there inside the allocation
 
 
 class Backend(Protocol):

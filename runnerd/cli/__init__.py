@@ -28,6 +28,7 @@ from runnerd.cli import (
     pause,
     reload,
     run,
+    shell,
     status,
     usage,
     web,
@@ -60,6 +61,7 @@ _add_command(usage.usage, usage.EXAMPLES)
 _add_command(pause.pause, pause.PAUSE_EXAMPLES)
 _add_command(pause.resume, pause.RESUME_EXAMPLES)
 _add_command(cancel.cancel, cancel.EXAMPLES)
+_add_command(shell.shell, shell.EXAMPLES)
 _add_command(approve.approve, approve.EXAMPLES)
 _add_command(reload.reload, reload.EXAMPLES)
 _add_command(cleanup.cleanup, cleanup.EXAMPLES)

@@ -124,6 +124,7 @@ class Pool(Section):  # type: ignore[no-redef]  # two of its fields read one key
     cache: Cache | None = None
     hooks: Hooks = Hooks()
     keep_failed_workspace: Duration | None = None
+    hold_failed_allocation: Duration | None = None
     proxy: Word | None = None
     no_proxy: Several[Word] = ()
     ca_file: BackendPath | None = None
@@ -175,7 +176,7 @@ class Pool(Section):  # type: ignore[no-redef]  # two of its fields read one key
 
     def _problems(self) -> Iterator[str]:
         if self.start_window < _MIN_START_WINDOW:
-            least = span(self.idle_timeout + self.job_timeout + _MIN_START_WINDOW)
+            least = span(self.lifetime - self.start_window + _MIN_START_WINDOW)
             yield (
                 f"max_lifetime is too short for one job; make it at least {least}, "
                 "or lower job_timeout or idle_timeout"
@@ -194,8 +195,9 @@ class Pool(Section):  # type: ignore[no-redef]  # two of its fields read one key
             yield "set either container, for the runner, or job_containers, not both"
         if self.starts_own_runner and self.registration != "token":
             yield 'container.entrypoint needs registration = "token"'
-        if self.starts_own_runner and self.keep_failed_workspace:
-            yield "keep_failed_workspace cannot work with container.entrypoint; remove one of them"
+        for key in ("keep_failed_workspace", "hold_failed_allocation"):
+            if self.starts_own_runner and getattr(self, key):
+                yield f"{key} cannot work with container.entrypoint; remove one of them"
         if self.trusted_authors and not self.forks_need_approval:
             yield 'trusted_authors needs allow_forks = "approved"'
         if self.forks_need_approval and self.allow_unconfined and not self.container:
@@ -359,7 +361,13 @@ class Pool(Section):  # type: ignore[no-redef]  # two of its fields read one key
     @property
     def margins(self) -> float:
         """What an allocation needs beside its job's own time."""
-        return self.ready_timeout + self.idle_timeout + self.hooks.total_timeout + _LIFETIME_MARGIN
+        waits = self.ready_timeout + self.idle_timeout + self.hold_timeout
+        return waits + self.hooks.total_timeout + _LIFETIME_MARGIN
+
+    @property
+    def hold_timeout(self) -> float:
+        """For how long an allocation stays after its job has failed. It is 0 by default."""
+        return self.hold_failed_allocation or 0
 
     def lifetime_of(self, shape: Shape) -> float:
         """Return how long to ask a backend for, for an allocation of this shape."""
@@ -370,11 +378,11 @@ class Pool(Section):  # type: ignore[no-redef]  # two of its fields read one key
     @property
     def start_window(self) -> float:
         """For how long after its allocation began a runner may still start."""
-        return self.lifetime - self.idle_timeout - self.job_timeout
+        return self.lifetime - self.idle_timeout - self.job_timeout - self.hold_timeout
 
     def start_window_of(self, shape: Shape) -> float:
         """Return the `start_window` of an allocation of this shape."""
-        return self.lifetime_of(shape) - self.idle_timeout - shape.time
+        return self.lifetime_of(shape) - self.idle_timeout - shape.time - self.hold_timeout
 
     @cached_property
     def reuse_time(self) -> float:

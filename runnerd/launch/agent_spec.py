@@ -78,6 +78,7 @@ async def build(
         after=pool.hooks.after,
         hook_timeout=pool.hooks.timeout,
         keep_failed_workspace=pool.keep_failed_workspace or 0,
+        hold_failed_allocation=allocation.hold_timeout,
         private_paths=private_paths,
         scheduler=backends.profile_of(backend),
         size=shape.size,

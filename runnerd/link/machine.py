@@ -93,13 +93,7 @@ class Machine:
         self._watched: set[str] = set()
         self._must_watch = asyncio.Event()
         self._facts: Facts | None = None
-        work_dir = config.work_dir or (str(state_dir / "work") if target == LOCAL else "~/.runnerd")
-        self._link = Link(
-            "this machine" if target == LOCAL else target,
-            _transport(target, config),
-            bootstrap.relay_input(config.prologue, config.python, work_dir),
-            self._on_event,
-        )
+        self._link = link_to(target, config, state_dir, self._on_event)
 
     @property
     def problem(self) -> str:
@@ -308,6 +302,19 @@ class Machine:
             )
         else:
             self._on_report(allocation, report)
+
+
+def link_to(
+    target: str, config: BackendBase, state_dir: Path, on_event: Callable[[dict[str, Any]], None]
+) -> Link:
+    """Return a link to a backend's machine. It connects once it is run."""
+    work_dir = config.work_dir or (str(state_dir / "work") if target == LOCAL else "~/.runnerd")
+    return Link(
+        "this machine" if target == LOCAL else target,
+        _transport(target, config),
+        bootstrap.relay_input(config.prologue, config.python, work_dir),
+        on_event,
+    )
 
 
 def _transport(target: str, config: BackendBase) -> Transport:

@@ -133,6 +133,9 @@ class Allocation:
     refusals: int = 0  # how many of its runners took a job that was refused
     cancelled_at: float | None = None  # when an operator ordered its end, unless it has a job
     force_cancelled_at: float | None = None  # when an operator ordered its end, job and all
+    hold_timeout: float = 0.0  # for how long its agent stays after a failed job
+    hold_ends_at: float | None = None  # set while its agent stays so: when it leaves at the latest
+    failed_job_id: int | None = None  # the job for which it stays, once GitHub has named that
 
     @property
     def place(self) -> Place:
@@ -152,7 +155,7 @@ class Allocation:
     @property
     def lifetime(self) -> float:
         """The longest that its agent runs once it is ready, in seconds."""
-        return self.start_window + self.idle_timeout + self.job_timeout
+        return self.start_window + self.idle_timeout + self.job_timeout + self.hold_timeout
 
     @property
     def held_since(self) -> float | None:

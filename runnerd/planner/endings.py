@@ -26,6 +26,7 @@ from runnerd.model import (
     size_key,
 )
 from runnerd.planner.draft import Draft
+from runnerd.planner.lifecycle import releasing
 from runnerd.planner.snapshot import Snapshot
 
 # GitHub's REST API can go on listing a job as queued for about 20 s after it was taken.
@@ -34,7 +35,6 @@ REST_LAG = 30.0
 _AGENT_GRACE = 600.0
 _STOP_ATTEMPTS = 4  # before a VM whose job is over is deleted without its agent's consent
 _EXIT_GRACE = 30.0  # for a runner to exit by itself after its job
-_CANCEL_GRACE = 30.0  # for an agent to end a cancelled job; its after hook gets its own time too
 
 _CANCELLED = "an operator cancelled it"
 _POOL_REMOVED = "its pool was removed from the config"
@@ -183,10 +183,10 @@ def _why_it_should_stop_waiting(draft: Draft, runner: Runner, allocation: Alloca
 
 def _why_it_must_go_with_its_hardware(draft: Draft, runner: Runner, allocation: Allocation) -> str:
     """Return why the allocation must be released although its runner has not exited, if so."""
-    if allocation.force_cancelled_at and draft.has_come(
-        allocation.force_cancelled_at + _cancel_grace(draft, allocation)
-    ):
-        return _CANCELLED
+    if allocation.force_cancelled_at:
+        grace = releasing.time_to_clean_up(draft.snapshot.config, allocation)
+        if draft.has_come(allocation.force_cancelled_at + grace):
+            return _CANCELLED
     is_removed = runner.job_ended_at is not None and not runner.registered
     if allocation.own_machine and is_removed and runner.attempts >= _STOP_ATTEMPTS:
         return "its job is over, and its VM does not answer"
@@ -195,11 +195,6 @@ def _why_it_must_go_with_its_hardware(draft: Draft, runner: Runner, allocation: 
     if draft.has_come(latest_start + allocation.job_timeout + _AGENT_GRACE):
         return "its runner outlasted job_timeout"
     return ""
-
-
-def _cancel_grace(draft: Draft, allocation: Allocation) -> float:
-    pool = draft.snapshot.config.pools.get(allocation.pool)
-    return _CANCEL_GRACE + (pool.hooks.timeout if pool and pool.hooks.after else 0)
 
 
 # Allocations
@@ -243,6 +238,8 @@ def _release_if_over(draft: Draft, allocation: Allocation) -> Release | None:
     if allocation.presence is Presence.GONE:
         failed = allocation.is_launching and not (allocation.interrupted or allocation.cancelled_at)
         return Release(name, allocation.reason, failed)
+    if allocation.hold_ends_at and (reason := _why_its_hold_is_over(draft, allocation)):
+        return Release(name, reason)
     if state is AllocationState.OCCUPIED:
         return None
     if not allocation.submitted and name not in draft.snapshot.working:
@@ -255,6 +252,15 @@ def _release_if_over(draft: Draft, allocation: Allocation) -> Release | None:
             reason += f": {cause}"
         return Release(name, reason, failed=True)
     return None
+
+
+def _why_its_hold_is_over(draft: Draft, allocation: Allocation) -> str:
+    """Return why the hold after a failed job must be ended from here, or "" if it may go on."""
+    if allocation.cancelled_at:
+        return _CANCELLED
+    if draft.has_come((allocation.hold_ends_at or 0) + _AGENT_GRACE):
+        return "its agent outlasted hold_failed_allocation"
+    return draft.why_closed(allocation)
 
 
 def _is_agent_overdue(draft: Draft, allocation: Allocation) -> bool:

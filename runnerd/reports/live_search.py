@@ -6,9 +6,10 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from runnerd.model.errors import RunnerdError
-from runnerd.reports.status_types import JobStatus, Status
+from runnerd.reports.status_types import AllocationStatus, JobStatus, Status
 
 _URL = re.compile(r"\S*/actions/runs/(?P<run>[0-9]+)(?:/jobs?/(?P<job>[0-9]+))?(?:[/?#]\S*)?")
+_RUNNER_NUMBER = re.compile(r"\.[0-9]{1,3}$")
 _LONGEST_NAME = 300
 _FORMS = (
     "give a job's id or URL, a runner's or an allocation's name, or the scheduler's job id, "
@@ -30,6 +31,7 @@ class Target(NamedTuple):
     backend_id: str = ""
     job_id: int | None = None
     run_id: int | None = None
+    is_held: bool = False  # after a failed job, so it also goes by the name of that job's runner
 
     @property
     def name(self) -> str:
@@ -43,11 +45,18 @@ class Target(NamedTuple):
 
 def targets_in(status: Status) -> list[Target]:
     """Return the allocations and runners that a status shows as live."""
-    allocations = [Target(a["name"], "", a["backend_id"] or "") for a in status["allocations"]]
+    allocations = [
+        Target(a["name"], "", a["backend_id"] or "", a.get("failed_job"), None, _is_held(a))
+        for a in status["allocations"]
+    ]
     runners = [
-        Target(r["allocation"], r["name"], "", r["job"], r["run_id"]) for r in status["runners"]
+        Target(r["allocation"], r["name"], "", r["job"], r.get("run_id")) for r in status["runners"]
     ]
     return allocations + runners
+
+
+def _is_held(allocation: AllocationStatus) -> bool:
+    return bool(allocation.get("hold_ends_at"))
 
 
 def find(text: str, targets: Sequence[Target], status: Status | None) -> Target:
@@ -63,6 +72,7 @@ def find(text: str, targets: Sequence[Target], status: Status | None) -> Target:
         name = url["job"]
     searches = (
         (target for target in targets if name in target.spellings),
+        (t for t in targets if t.is_held and _RUNNER_NUMBER.sub("", name) in t.spellings),
         (target for target in targets if target.job_id and name == str(target.job_id)),
         # A job on another of a scheduler's clusters has the id "NUMBER;CLUSTER".
         (t for t in targets if name and not url and name in (t.backend_id, _number_of(t))),

@@ -214,6 +214,8 @@ def _allocation(allocation: Allocation) -> AllocationStatus:
         "leases": list(allocation.leases),
         "presence": Presence.GONE if allocation.ended_at else allocation.presence,
         "expected_start": _time(allocation.expected_start),
+        "hold_ends_at": _time(allocation.hold_ends_at),
+        "failed_job": allocation.failed_job_id,
         "created_at": _time(allocation.created_at),
         "ended_at": _time(allocation.ended_at),
     }

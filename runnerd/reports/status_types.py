@@ -118,6 +118,8 @@ class AllocationStatus(TypedDict):
     leases: list[str]
     presence: str  # Presence
     expected_start: str | None
+    hold_ends_at: NotRequired[str | None]  # set while it is held after a failed job
+    failed_job: NotRequired[int | None]  # the id of that job
     created_at: str | None
     ended_at: str | None
 

@@ -86,6 +86,7 @@ CHANGES = [
     ("pools.gpu.job_containers", {"engine": "docker"}, GPU),
     ("pools.gpu.hooks", {"after": "true"}, GPU),
     ("pools.gpu.keep_failed_workspace", "7m", GPU),
+    ("pools.gpu.hold_failed_allocation", "7m", GPU),
     ("pools.gpu.proxy", "proxy:1", GPU),
     ("pools.gpu.no_proxy", ["example.org"], GPU),
     ("pools.gpu.ca_file", "/ca.pem", GPU),

@@ -100,6 +100,18 @@ async def test_cancelling_deletes_what_was_asked_for(runnerd, cloud, queued):
     assert not runnerd.world.registered
 
 
+async def test_operator_enters_a_job_on_its_vm_and_cancels_it(runnerd, cloud, gate):
+    await start(runnerd, cloud, rerun_preempted=1)
+    job = runnerd.queue(f"echo evidence >note; {gate.step}", labels=TPU)
+    await runnerd.until(lambda: gate.reached() and runnerd.states("runners") == ["busy"])
+    script = "cat note; echo $RUNNERD_TPU_NAME"
+    seen = await runnerd.command("shell", job.runner.name, "--", "sh", "-c", script)
+    assert seen == (0, f"evidence\n{cloud.left()[0]}\n", "")
+    assert (await runnerd.command("cancel", "--force", job.runner.name))[0] == 0
+    await finish(runnerd, cloud)
+    assert (job.conclusion, runnerd.status("reruns")) == ("failure", [])
+
+
 async def test_crash_during_creation_makes_no_second_vm(runnerd, cloud):
     cloud.lose_reply = cloud.booting = True
     await start(runnerd, cloud)

@@ -62,10 +62,13 @@ async def test_job_on_a_host_outlives_the_upgrade_and_its_agent_serves_the_next(
     assert following.runner.name == running.runner.name.removesuffix(".1") + ".2"
 
 
-async def test_job_under_the_releases_agent_can_be_cancelled(runnerd, released_code, gate):
+async def test_job_under_the_releases_agent_can_be_entered_and_cancelled(
+    runnerd, released_code, gate
+):
     await start_release(runnerd, released_code)
     job = runnerd.queue(gate.step)
     await runnerd.until(gate.reached)
+    assert await runnerd.command("shell", job.runner.name, "--", "ls") == (0, "event.json\n", "")
     status, _, stderr = await runnerd.command("cancel", "--force", job.runner.name)
     assert (status, "restart it" in stderr) == (1, True)
     await runnerd.stop()

@@ -7,6 +7,7 @@ from typing import Dict, List, Tuple
 from .. import messages
 from ..caches import job_cache
 from ..gpus import vendors
+from ..shell import notes
 from ..system import files
 from ..system.mounts import RUNNER_DIRECTORY
 from . import shims
@@ -40,6 +41,7 @@ for library in /usr/{,local/}lib*/{,*/}libicuuc.so* none; do [[ ! -e $library ]]
 def bash(setting: messages.Setting, install: str) -> Tuple[List[str], Dict[str, str]]:
     """Return the command that starts bash in the container, and the environment for the engine."""
     container, directory = setting.spec.container, setting.directory
+    engine_dir = os.path.join(directory, "engine")
     binds = list(job_cache.binds(setting))
     # Not the whole release: a runner_dir that was once configured by hand holds that runner's key.
     for name in ("bin", "externals") if install else ():
@@ -47,18 +49,20 @@ def bash(setting: messages.Setting, install: str) -> Tuple[List[str], Dict[str, 
         if os.path.isdir(source):
             binds.append("{}:{}/install/{}:ro".format(source, MOUNT, name))
     if container.engine not in docker_cli.ENGINES:
-        engine_dir = os.path.join(directory, "engine")
         cache, index_driver = loader_cache.index_driver(
             container, setting, container.image, engine_dir
         )
         options = apptainer_options(setting, binds + cache)
         argv = apptainer_cli.command(container, setting, container.image, options)
+        notes.write_command(engine_dir, [*argv, "bash"])
         return [*argv, "bash", *_enter(setting, index_driver)], apptainer_cli.environment(setting)
     options = ["--volume=" + item for item in _own_binds(setting, "root", "control") + binds]
     if not container.entrypoint:
         options += ["--volume=" + _own_binds(setting, "home")[0], "--env=HOME=" + MOUNT + "/home"]
         options += docker_user.options(setting, MOUNT + "/home")
-    return [*docker_cli.command(setting, options), *_enter(setting, "")], setting.host_env
+    argv = docker_cli.command(setting, options + docker_cli.tmp_options(setting, container.args))
+    notes.write_command(engine_dir, argv)
+    return [*argv, *_enter(setting, "")], setting.host_env
 
 
 def apptainer_options(setting: messages.Setting, binds: List[str]) -> List[str]:

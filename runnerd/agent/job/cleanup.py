@@ -13,6 +13,7 @@ from ..caches import job_cache
 from ..containers.docker import docker_cleanup, docker_cli
 from ..mailbox import Mailbox
 from ..nodes import other_nodes
+from ..shell import ending
 from ..system import commands, processes
 from . import hooks, owners, slots, temporary, workspace
 
@@ -57,6 +58,7 @@ def after_runner(
         if engine in docker_cli.ENGINES:
             docker_cleanup.remove_all(engine, setting)
 
+    ending.end_shells(spec.allocation)
     with contextlib.suppress(OSError):  # before the kill, while Podman's monitors can still tidy up
         remove_containers()
     end_processes(find_processes, mailbox)

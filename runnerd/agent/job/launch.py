@@ -4,7 +4,7 @@ A runner's directory holds:
 
     root/     the runner's program, its identity and its work folder
     home/     the job's HOME
-    tmp/      /tmp of the runner's Apptainer container
+    tmp/      in its own tmp/, the /tmp of the job's container; see `temporary.of_container`
     control/  the scripts and hooks that the agent gives the runner
     engine/   the files of the job's container engine
 
@@ -80,6 +80,7 @@ def prepare(
         os.mkdir(setting.directory, 0o700)
     for name in ("root", "home", "tmp", "control", "engine"):
         os.mkdir(os.path.join(setting.directory, name))
+    temporary.create_for_container(setting)
     certificates.write_bundle(setting)
     job_cache.prepare(setting, finishing)
     other_nodes.prepare(setting)  # last, as they look at the workspace and the cache

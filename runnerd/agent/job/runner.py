@@ -12,6 +12,7 @@ from ..joblog import wording
 from ..joblog.job_log import JobLog
 from ..mailbox import Mailbox
 from ..nodes import other_nodes
+from ..shell import notes
 from ..system import commands, files, processes
 from . import cleanup, launch
 from .runner_output import RunnerOutput
@@ -33,6 +34,7 @@ class Runner:
 
     The agent calls `step` whenever one of `descriptors` can be read, a child exits, or `deadline`
     passes. Once `state` is ENDED, the clean-up is done, and `reason` says how the runner ended.
+    While `hold` is set, the runner has exited, and the clean-up after its failed job is put off.
     """
 
     def __init__(
@@ -62,6 +64,7 @@ class Runner:
         self.left_unused = False  # its job was refused before any step, so another may follow
         self.cut_short = False  # the agent was signalled to end before the job had a result
         self._may_have_lost_node = False  # its job failed, and then another node gave no answer
+        self.hold = 0.0  # for how many seconds in all its failed job is left for `runnerd shell`
         self.job_lasted = 0.0
         self._busy_at = 0.0
         self._idle_since: Optional[float] = None
@@ -79,6 +82,8 @@ class Runner:
         self._terminated = False
         self._interrupted = False
         self._cancelled = False
+        self._has_failed_job = False
+        self._has_run_no_step = False
 
         launch.prepare(setting, mailbox, is_cancelled, order.finishing)
         self.deadline = self._idle_until = time.monotonic() + spec.idle_timeout + IDLE_GRACE
@@ -109,6 +114,8 @@ class Runner:
 
     def descriptors(self) -> List[int]:
         """Return the file descriptors to wait on before the next `step`."""
+        if self.hold:
+            return []
         descriptors = [self._output.fileno(), None if self.job else self._trust_check.fileno()]
         descriptors += self._tasks.descriptors() if self._is_accepted else []
         return [descriptor for descriptor in descriptors if descriptor is not None]
@@ -116,6 +123,10 @@ class Runner:
     def step(self) -> None:
         """Take in what has happened since the last call, and act on it."""
         exit_codes = processes.reap()
+        if self.hold:
+            if time.monotonic() >= self.deadline:
+                self._clean_up()
+            return
         code = exit_codes.get(self.pid)
         self._output.read()
         self._follow_output()
@@ -219,14 +230,21 @@ class Runner:
     def cancel(self) -> None:
         """End the runner, with any job that it has, because an operator has ordered that."""
         self._cancelled = self.stopping = True
-        if not self._terminated and not self._output.has_job_ended:
+        self.end_hold()
+        if not (self._terminated or self._output.has_job_ended or self.hold):
             self._log.say_cancelled()
         self.terminate("an operator cancelled it")
+
+    def end_hold(self) -> None:
+        """Have the next `step` clean up, if the runner's failed job is being held."""
+        if self.hold:
+            self.deadline = time.monotonic()
 
     def interrupt(self) -> None:
         """End the runner because the agent has been signalled to end."""
         self._interrupted = True
-        if not self._terminated:
+        self.end_hold()
+        if not self._terminated and not self.hold:
             self.cut_short = self.took_job and not self._output.has_job_ended and not self.reason
             if self.cut_short:
                 self._log.say_interrupted()
@@ -239,7 +257,7 @@ class Runner:
 
     def terminate(self, reason: str) -> None:
         """Send the runner SIGTERM. SIGKILL follows if it has not exited by the new deadline."""
-        if not self._terminated:
+        if not self._terminated and not self.hold:
             self._terminated = True
             self.reason = self.reason or reason
             self.deadline = time.monotonic() + _TERM_GRACE
@@ -297,13 +315,13 @@ class Runner:
             self.deadline = self._idle_until
 
     def _finish(self, code: int) -> None:
-        """Work out how the runner ended, and clean up after it. `code` is its exit code."""
+        """Work out how the runner ended, given its exit code. Clean up, unless a hold is due."""
         self._process.returncode = code
         self._output.close()
         self._follow_output()
         if self.is_asking:  # the runner has ended before the daemon's answer came
             self.arrival = self._trust_check.decide(None, lambda: None)
-        has_run_no_step = self.is_refused and not self._trust_check.has_step_begun()
+        self._has_run_no_step = self.is_refused and not self._trust_check.has_step_begun()
         self._trust_check.close()
         self._log.close()
         self._tasks.close()
@@ -318,12 +336,31 @@ class Runner:
         self.job_lasted = time.monotonic() - self._busy_at if self.took_job else 0
         ran = self._is_accepted
         failed = ran and (self.timed_out or result not in ("succeeded", "canceled"))
-        keep = failed and self._spec.keep_failed_workspace > 0 and not self._cancelled
+        self._has_failed_job = failed and not self._cancelled
         was_ended = self.timed_out or self.cut_short or self._cancelled
         if result in ("succeeded", "failed") and not was_ended:
             # The job ran to its end, so the batch jobs that it submitted are meant to go on.
             self._mailbox.forget_submissions(self.name)
         job_cache.note_job_end(self._setting, result, was_ended=self._terminated)
+        self.retired = code == 0 and bool(result) and not self._terminated
+        self.reason = self.reason or self._explain_exit(code)
+        if self._should_hold():
+            self.hold = self._spec.hold_failed_allocation
+            self.deadline = time.monotonic() + self.hold
+            if not notes.read_step(self._setting):  # a step in a container has noted itself
+                notes.write_step(self._setting, notes.Step(self._log.step_variables))
+        else:
+            self._clean_up()
+
+    def _should_hold(self) -> bool:
+        is_wanted = self._has_failed_job and self._spec.hold_failed_allocation > 0
+        # A job that failed because a node died must count as lost, which `await_loss` sees to.
+        return is_wanted and not self._interrupted and other_nodes.all_answer(self._setting)
+
+    def _clean_up(self) -> None:
+        """End and remove all that the runner has left, and note whether another may follow."""
+        was_held, self.hold = bool(self.hold), 0
+        keep = self._has_failed_job and self._spec.keep_failed_workspace > 0
         if self._spec.after:
             with contextlib.suppress(OSError):  # it exists, unless a purge has just deleted it
                 files.create(self._mailbox.hook_marker(self.name), b"")
@@ -331,18 +368,17 @@ class Runner:
             self._setting, self._mailbox, _left_by_job, keep, self._interrupted
         )
         processes.reap()
-        self._may_have_lost_node = outcome.has_silent_node and result == "failed"
+        self._may_have_lost_node = outcome.has_silent_node and self._output.result == "failed"
         self.hook_failed = self.hook_failed or bool(outcome.hook_failure)
-        self.retired = code == 0 and bool(result) and not self._terminated
         is_clean = not (outcome.leftovers or self.hook_failed)
         was_trusted = self.arrival is not None and self.arrival.is_trusted
-        self.left_clean = is_clean and was_trusted and not (self.timed_out or self._cancelled)
+        is_usual = not (self.timed_out or self._cancelled or was_held)
+        self.left_clean = is_clean and was_trusted and is_usual
         # Even if it timed out: a job that was cancelled before its verdict is slow to end.
-        self.left_unused = is_clean and has_run_no_step
+        self.left_unused = is_clean and self._has_run_no_step
         kept = "its workspace is kept in " + outcome.kept if outcome.kept else ""
-        cause = self.reason or self._explain_exit(code)
-        notes = [cause, outcome.hook_failure, *outcome.leftovers, kept]
-        self.reason = "; ".join(filter(None, notes))
+        parts = [self.reason, outcome.hook_failure, *outcome.leftovers, kept]
+        self.reason = "; ".join(filter(None, parts))
         self.state = messages.ENDED
 
     def _explain_exit(self, code: int) -> str:

@@ -79,6 +79,25 @@ def of_tasks(setting: messages.Setting) -> List[str]:
     return list(filter(is_own_directory, [setting.tasks_tmp_dir, setting.tasks_shm_dir]))
 
 
+def of_container(setting: messages.Setting) -> str:
+    """Return the directory that is /tmp in the job's container, be it the pool's or the workflow's.
+
+    Apptainer always has it there. Docker and Podman do only if `outlives_container`.
+    """
+    return os.path.join(setting.directory, "tmp", "tmp")
+
+
+def outlives_container(spec: messages.Spec) -> bool:
+    """Return whether somebody may want to see a container's /tmp after the job has failed."""
+    return bool(spec.keep_failed_workspace or spec.hold_failed_allocation)
+
+
+def create_for_container(setting: messages.Setting) -> None:
+    if outlives_container(setting.spec):
+        os.mkdir(of_container(setting))
+        os.chmod(of_container(setting), 0o1777)  # for any of its users; the parent keeps others out
+
+
 def _random_name() -> str:
     return _PREFIX + os.urandom(4).hex()
 

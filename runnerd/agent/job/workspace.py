@@ -16,10 +16,12 @@ from ..system import commands, files
 from . import slots, temporary
 
 _UNTIL = ".until-"  # in a kept workspace's name, before the time at which it expires
+_KEPT_TMP = "_job_tmp"  # the name of the job's /tmp in a kept workspace
+_MOVE_TIMEOUT = 600
 
 
 def remove(setting: messages.Setting, engine: str, keep: bool) -> str:
-    """Remove all of a runner's files, except for its workspace if `keep`.
+    """Remove all of a runner's files, except for its workspace and its /tmp if `keep`.
 
     Returns where the workspace is kept, or "". `engine` is the container engine that the job had.
     """
@@ -31,6 +33,9 @@ def remove(setting: messages.Setting, engine: str, keep: bool) -> str:
     if work:
         reclaim(engine, setting, setting.directory)
         kept = _keep(work, setting)
+    if kept:
+        with contextlib.suppress(OSError):  # the workspace is worth keeping without it
+            _keep_tmp(engine, setting, kept)
     for directory in filter(None, [setting.tmp_dir, *temporary.of_tasks(setting)]):
         _remove_directory(engine, setting, directory)
     # If the files have just been reclaimed, spare the walk that would look for others' files again.
@@ -85,6 +90,19 @@ def _keep(work: str, setting: messages.Setting) -> str:
     kept = os.path.join(parent, setting.runner + _UNTIL + str(until))
     os.rename(work, kept)
     return kept
+
+
+def _keep_tmp(engine: str, setting: messages.Setting, kept: str) -> None:
+    """Move the /tmp of the job's container, or else the job's TMPDIR, into its kept workspace."""
+    source = temporary.of_container(setting)
+    if setting.tmp_dir and not (temporary.is_own_directory(source) and os.listdir(source)):
+        source = setting.tmp_dir
+        reclaim(engine, setting, source)
+    if temporary.is_own_directory(source):
+        target = os.path.join(kept, _KEPT_TMP)
+        files.remove_tree(target)  # the job may have put a link there
+        # TMPDIR is often on another filesystem, and may hold sockets and pipes.
+        commands.run(["mv", "-T", source, target], _MOVE_TIMEOUT)
 
 
 def remove_expired(scratch_dir: str) -> None:

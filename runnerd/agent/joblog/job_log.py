@@ -11,7 +11,7 @@ import select
 import signal
 import threading
 import time
-from typing import List, Optional
+from typing import Dict, List, Optional
 
 from .. import messages, output, schedulers
 from ..containers.docker import docker_cli
@@ -20,7 +20,7 @@ from ..system import commands, processes
 from . import memory, step_pipes
 from .completed_hook import CompletedHook, Workspace
 from .gpu_use import GpuMeter
-from .job_processes import JobProcesses
+from .job_processes import JobProcesses, variables_if_in_job
 from .wording import Usage, Wording
 
 # Times are in seconds.
@@ -66,6 +66,11 @@ class JobLog:
             self._follower, self._hook = follower, None
         return self._wording.opening(waited, runner_idle)
 
+    @property
+    def step_variables(self) -> Dict[str, str]:
+        """The variables of the steps that were seen, if the pool holds failed jobs."""
+        return dict(self._follower.step_variables) if self._follower else {}
+
     def say_timed_out(self) -> None:
         """Say that the job has reached its time limit. Call it before signalling the runner."""
         if self._follower:
@@ -100,6 +105,7 @@ class _Follower:
         began: float,
     ) -> None:
         """It closes `hook` when it stops."""
+        self._setting = setting
         self._spec = spec = setting.spec
         self._wording = wording
         self._hook = hook
@@ -123,6 +129,7 @@ class _Follower:
         self._is_ending = threading.Event()
         self._has_spoken = threading.Event()
         self._is_stopped = False
+        self.step_variables: Dict[str, str] = {}  # a later step's replace an earlier one's
 
     # In the main thread, which never waits without a deadline
 
@@ -195,6 +202,8 @@ class _Follower:
             self._guard_workspace()  # the step may only have redirected its stdout
         elif self._hook and self._hook.fileno() in ready:
             self._release()  # it would be the hook itself
+            self._job.refresh()
+            self._note_variables()
             self._sample()
             lines = [self._new_kill(), self._wording.closing(self._usage())]
             self._hook.answer("\n".join(filter(None, lines)))
@@ -248,6 +257,12 @@ class _Follower:
             self._job.refresh()
             for pid in self._job.steps():
                 self._held = self._held or step_pipes.hold(worker, self._job.family(pid))
+            self._note_variables()
+
+    def _note_variables(self) -> None:
+        if self._spec.hold_failed_allocation:
+            for pid in self._job.steps():
+                self.step_variables.update(variables_if_in_job(pid, self._setting))
 
     def _see_step_off(self, held: step_pipes.HeldStep) -> None:
         """Let a step go that has closed its stdout, unless the whole job is being ended."""

@@ -8,7 +8,9 @@ import contextlib
 import os
 from typing import Dict, List, NamedTuple, Optional, Set
 
-from ..system import processes
+from .. import messages
+from ..system import files, processes
+from ..system.mounts import RUNNER_DIRECTORY
 
 _WORKER = b"Runner.Worker"  # the part of GitHub's runner that starts the steps and reads them
 # A step can have thousands of processes. One that passes on its output, like tee, starts early.
@@ -85,6 +87,27 @@ class JobProcesses:
                 _, resident, mapped = map(int, _read(pid, "statm").split()[:3])
                 pages += resident - mapped
         return pages * os.sysconf("SC_PAGE_SIZE") // 1024
+
+
+def variables_if_in_job(pid: int, setting: messages.Setting) -> Dict[str, str]:
+    """Return a process's variables, or {} unless it has this very runner's directory.
+
+    Another job's container could start a process with our `TAG` and the worker's name. Its
+    variables must not reach a shell in this job, where they could run code.
+    """
+    control = os.path.join(setting.directory, "control")
+    inside = os.path.realpath(control)
+    if setting.spec.container.engine:
+        inside = RUNNER_DIRECTORY + "/control"
+    with contextlib.suppress(OSError), contextlib.ExitStack() as opened:
+        directory = os.open("/proc/{}/root".format(pid), files.O_PATH)
+        opened.callback(os.close, directory)
+        for name in inside.strip("/").split("/"):  # a link there could lead to our own files
+            directory = os.open(name, files.O_PATH | os.O_NOFOLLOW, dir_fd=directory)
+            opened.callback(os.close, directory)
+        if os.path.samestat(os.fstat(directory), os.stat(control)):
+            return processes.variables(pid)
+    return {}
 
 
 def _read(pid: int, name: str) -> bytes:

@@ -85,7 +85,16 @@ class Wording:
         lines = self._figures(usage)
         if usage.seconds >= _LONG_ENOUGH and not usage.memory.kills:
             lines += self._savings(usage)
+        lines += self._hold("if this job has failed, ")  # the runner does not tell its hooks
         return "\n".join("runnerd: " + line for line in lines)
+
+    def _hold(self, condition: str = "") -> List[str]:
+        spec = self._setting.spec
+        if not spec.hold_failed_allocation:
+            return []
+        text = "{}its allocation is now held for {}. A maintainer can look inside with: {}"
+        command = "runnerd shell " + spec.allocation
+        return [text.format(condition, span(spec.hold_failed_allocation), command)]
 
     def _figures(self, usage: Usage) -> List[str]:
         where = " on the first node" if self._setting.other_nodes else ""
@@ -138,7 +147,8 @@ class Wording:
     def ending(self, cause: Cause, usage: Usage) -> str:
         """Return the lines that say why a job is being ended, and what it had used."""
         text = "::error::runnerd: {} {}".format(self._why(cause, usage), self._what_follows(cause))
-        return "\n".join([text, *("runnerd: " + line for line in self._figures(usage))])
+        lines = self._figures(usage) + (self._hold() if cause is Cause.JOB_TIMEOUT else [])
+        return "\n".join([text, *("runnerd: " + line for line in lines)])
 
     def _why(self, cause: Cause, usage: Usage) -> str:
         if cause is Cause.JOB_TIMEOUT:

@@ -45,6 +45,15 @@ def clean(setting: messages.Setting) -> None:
         _visit(spec, CLEAN, setting, _TIMEOUT, setting.other_nodes)
 
 
+def all_answer(setting: messages.Setting) -> bool:
+    """Return whether every one of the allocation's nodes can still run a command."""
+    if not setting.other_nodes:
+        return True
+    spec = setting.spec
+    printed = schedulers.for_spec(spec).run_on_each_node(spec, ["echo", "alive"], "", _TIMEOUT)
+    return len(printed.stdouts) > len(setting.other_nodes)
+
+
 def await_loss(setting: messages.Setting, is_signalled: Callable[[], bool]) -> bool:
     """Return whether the scheduler ends the allocation, after `clean` has found a node silent.
 

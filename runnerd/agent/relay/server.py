@@ -27,6 +27,7 @@ from ..system.paths import usable_variables
 from . import cache, detach, orphans, pruning
 
 if TYPE_CHECKING:
+    from ..shell.carrier import Carrier
     from ..tunnel.control import Tunnels
 
 _MAX_THREADS = 512  # on a hung mount, each request leaves one behind
@@ -52,6 +53,7 @@ class Relay:
         self._ended_with_cache: "queue.Queue[messages.Spec]" = queue.Queue()
         self._tunnels: Optional["Tunnels"] = None
         self._tunnels_lock = threading.Lock()
+        self._shell: Optional["Carrier"] = None  # only the relay of a `runnerd shell` has one
 
     def send(self, **fields: Any) -> None:
         """Write one frame to the daemon."""
@@ -295,6 +297,18 @@ class Relay:
     def do_end(self, allocation: str) -> str:
         """End an allocation on this host. Returns how its after hook failed, if it did."""
         return detach.end(self._mailbox(allocation))
+
+    def do_open_shell(self, allocation: str, runner: str, launcher: List[str]) -> None:
+        """Start a shell's session where the allocation's job runs. Its frames come as events."""
+        from ..shell.carrier import Carrier  # imported only now, as no daemon needs it
+
+        self._shell = Carrier(self._mailbox(allocation), runner, launcher, self.send)
+        _in_background(self._shell.pass_on_output)
+
+    def do_tell_shell(self, fields: Dict[str, Any]) -> None:
+        """Pass a frame on to the session that `do_open_shell` has started."""
+        if self._shell:
+            self._shell.tell(fields)
 
 
 def _too_many_requests() -> errors.NodeError:

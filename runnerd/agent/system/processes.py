@@ -16,6 +16,7 @@ from typing import Callable, Dict, Iterator, List, NamedTuple, Optional, Tuple
 # This variable holds the allocation's name in the processes of its runners, jobs and hooks.
 TAG = "RUNNERD_ALLOCATION"
 _PR_SET_CHILD_SUBREAPER = 36
+_MAX_ENVIRONMENT = 1 << 20
 # These are never killed. One job starts them, but all the account's containers share them, and
 # Podman ends them itself.
 _PODMAN_HELPERS = (b"slirp4netns", b"pasta", b"pasta.avx2", b"aardvark-dns")
@@ -141,12 +142,25 @@ def _is_podman_helper(pid: int) -> bool:
 
 def tagged(allocation: str) -> List[int]:
     """Return the processes of an allocation's runners, their jobs and its hooks."""
-    entry = "{}={}".format(TAG, allocation).encode()
+    return with_variable(TAG, allocation)
+
+
+def with_variable(name: str, value: str) -> List[int]:
+    """Return this account's processes that started with this variable, except Podman's helpers."""
+    entry = "{}={}".format(name, value).encode()
     return [
         pid
         for pid, entries in _own_processes("environ")
         if entry in entries and not _is_podman_helper(pid)
     ]
+
+
+def variables(pid: int) -> Dict[str, str]:
+    """Return the environment that a process started with, or {} if that cannot be read."""
+    with contextlib.suppress(OSError), open("/proc/{}/environ".format(pid), "rb") as file:
+        entries = file.read(_MAX_ENVIRONMENT).decode(errors="surrogateescape").split("\0")
+        return dict(entry.partition("=")[::2] for entry in entries if "=" in entry)
+    return {}
 
 
 def agents(allocation: str) -> List[int]:
@@ -160,6 +174,16 @@ def agents(allocation: str) -> List[int]:
         if is_in_prologue or (is_agent and path.endswith(mailbox)):
             found.append(pid)
     return found
+
+
+def running_module(module: str, argument: str) -> List[int]:
+    """Return the processes that `commands.own_module` started, by their first argument's end."""
+    name, ending = module.encode(), os.fsencode(argument)
+    return [
+        pid
+        for pid, words in _own_processes("cmdline")
+        if len(words) > 5 and words[4] == name and words[5].endswith(ending)
+    ]
 
 
 def any_of(allocation: str) -> bool:

@@ -120,6 +120,7 @@ class Tunnels:
         record = self._record(spec, host)
         # The agent's own deadlines add up to less than this.
         lifetime = spec.start_window + spec.idle_timeout + spec.job_timeout
+        lifetime += spec.hold_failed_allocation
         lifetime += spec.ready_timeout + 2 * spec.hook_timeout + _MARGIN
         addresses = [spec.tunnel.address] if spec.tunnel.address else self._own_addresses()
 

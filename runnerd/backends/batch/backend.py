@@ -136,7 +136,7 @@ class BatchBackend:
         if awaits_reuse:
             with contextlib.suppress(RelayError):
                 await self._machine.send_order(allocation.name, messages.Leave(allocation.reason))
-        if awaits_reuse or (allocation.finished and allocation.node):
+        if awaits_reuse or allocation.lasted or (allocation.finished and allocation.node):
             # Let the agent exit, so that accounting shows its job as completed, not as cancelled.
             await asyncio.sleep(_EXIT_GRACE)
             if allocation.interrupted and (ending := await self._ask_why_it_ended(allocation)):

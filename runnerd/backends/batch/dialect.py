@@ -111,3 +111,11 @@ class Dialect(Protocol):
         It is no error if the job has ended or never existed. The handle is "" after a submission
         that had no clear answer. A scheduler may reuse its ids, so never end a job of another name.
         """
+
+    def enter(self, handle: str, node: str, shape: Shape) -> list[str]:
+        """Return the words that, put before a command, run it inside a job, for `runnerd shell`.
+
+        They run on the login node. The command must run once, on `node`, with all that the job has
+        there, such as its GPUs, and must end when the job does. Its stdin and stdout carry lines of
+        text, and need no terminal.
+        """

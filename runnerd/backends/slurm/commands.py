@@ -106,6 +106,20 @@ def scancel(user: str, name: str, cluster: str) -> list[str]:
     return ["scancel", f"--user={user}", f"--name={name}", *_cluster_option(cluster)]
 
 
+def srun_inside(handle: str, node: str, shape: Shape) -> list[str]:
+    """Return the words that run a command as one more step of a job, beside any that it has."""
+    number, _, cluster = handle.partition(";")
+    # A variable, since a Slurm before 20.11 refuses --overlap, and overlaps steps without it.
+    srun = ["SLURM_OVERLAP=1", "srun", f"--jobid={number}", *_cluster_option(cluster)]
+    srun += ["--job-name=runnerd-shell", "--nodes=1", "--ntasks=1", f"--nodelist={node}"]
+    srun += ["--export=ALL", "--chdir=/", "--mpi=none", "--cpu-bind=none", "--immediate=60"]
+    srun.append("--mem=0")  # it may use all of the job's memory, and keeps none from other steps
+    # A step gets all of the node's GPUs by default, but only one task's CPUs.
+    if shape.cpus:
+        srun.append(f"--cpus-per-task={shape.cpus * shape.tasks}")
+    return outside_session(srun)
+
+
 def _cluster_option(cluster: str) -> list[str]:
     return [f"--clusters={cluster}"] if cluster else []
 

@@ -11,7 +11,7 @@ from runnerd.backends.slurm import commands, reasons
 from runnerd.config.pools import Pool
 from runnerd.config.slurm.settings import cluster_of
 from runnerd.link.machine import Result
-from runnerd.model import Fault
+from runnerd.model import Fault, Shape
 
 _NO_SUCH_COMMAND = 127
 
@@ -54,6 +54,9 @@ class SlurmDialect:
         if result.code != 0 and "already completing or completed" not in result.stderr:
             problem = f"scancel: {commands.complaint(result.stderr)}"
             raise BackendError(problem, code="release-failed")
+
+    def enter(self, handle: str, node: str, shape: Shape) -> list[str]:
+        return commands.srun_inside(handle, node, shape)
 
 
 DIALECT: Dialect = SlurmDialect()

@@ -16,10 +16,12 @@ from runnerd.backends.protocol import (
     MakeMachine,
     Observation,
     Rejected,
+    WayIn,
+    Whereabouts,
 )
 from runnerd.backends.tpu import resources
 from runnerd.backends.tpu.api import ApiError, TpuApi
-from runnerd.backends.tpu.links import VmLinks
+from runnerd.backends.tpu.links import VmLinks, stored_login
 from runnerd.backends.tpu.resources import NODES, QUEUED
 from runnerd.backends.tpu.sightings import NEVER_CREATED, sight
 from runnerd.backends.tpu.strays import examine
@@ -177,6 +179,15 @@ def _checking_replies() -> Iterator[None]:
             key="backend.endpoint",
             fix="check the backend's endpoint",
         ) from None
+
+
+def way_in(config: Config, where: Whereabouts) -> WayIn:
+    """Return the login to an allocation's VM, from the files that the daemon has written for it."""
+    settings = cast(TpuBackend, config.backends[where.backend])
+    try:
+        return WayIn(*stored_login(settings, config.state_dir, where.allocation))
+    except (OSError, IndexError):
+        raise BackendError("the daemon has no link to its VM", code="vm-booting") from None
 
 
 def create(config: Config, name: str, installation: str, make_machine: MakeMachine) -> Tpu:

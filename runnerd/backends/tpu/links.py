@@ -21,6 +21,19 @@ from runnerd.model.log_events import LogEvent
 log = structlog.get_logger()
 
 _FILE_TIMEOUT = 30
+_DIRECTORY = "tpu"  # in state_dir
+_SSH_CONFIG = ".ssh_config"
+
+
+def stored_login(config: TpuBackend, state_dir: Path, name: str) -> tuple[str, TpuBackend]:
+    """Return the target and the settings of a daemon's link to an allocation's VM. This blocks."""
+    path = state_dir / _DIRECTORY / (name + _SSH_CONFIG)
+    return _login(config, path.read_text().split()[1], path)  # the file starts with "Host ADDRESS"
+
+
+def _login(config: TpuBackend, address: str, ssh_config: Path) -> tuple[str, TpuBackend]:
+    target = f"[{address}]" if ":" in address else address
+    return target, config.model_copy(update={"ssh_config": ssh_config})
 
 
 class VmLinks:
@@ -29,7 +42,7 @@ class VmLinks:
     def __init__(self, config: TpuBackend, state_dir: Path, make_machine: MakeMachine) -> None:
         self.machines: dict[str, Machine] = {}  # by allocation
         self._config = config
-        self._directory = state_dir / "tpu"
+        self._directory = state_dir / _DIRECTORY
         self._make_machine = make_machine
         self._tasks: dict[str, asyncio.Task[None]] = {}
 
@@ -55,8 +68,7 @@ class VmLinks:
         async with asyncio.timeout(_FILE_TIMEOUT):
             path = await asyncio.to_thread(self._write_config, name, address, host_keys)
         await self._disconnect(name)
-        settings = self._config.model_copy(update={"ssh_config": path})
-        target = f"[{address}]" if ":" in address else address
+        target, settings = _login(self._config, address, path)
         machine = self.machines[name] = self._make_machine(target, settings, zone)
         machine.adopt(name)
         self._tasks[name] = asyncio.create_task(self._run_link(name, machine), name=f"link {name}")
@@ -90,7 +102,7 @@ class VmLinks:
         return path
 
     def _files(self, name: str) -> tuple[Path, Path]:
-        return self._directory / f"{name}.known_hosts", self._directory / f"{name}.ssh_config"
+        return self._directory / f"{name}.known_hosts", self._directory / (name + _SSH_CONFIG)
 
     async def forget(self, name: str) -> None:
         """Close an allocation's link, and delete its files."""

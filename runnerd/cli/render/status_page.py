@@ -174,6 +174,8 @@ def _allocation_row(allocation: AllocationStatus, runner: RunnerStatus | None) -
     notes = [allocation.get("size") or "", allocation["reason"], runner["reason"] if runner else ""]
     if allocation["expected_start"]:
         notes.append(f"expected to start {_local_time(allocation['expected_start'])}")
+    if hold_ends_at := allocation.get("hold_ends_at"):
+        notes.append(f"the hold ends by {_local_time(hold_ends_at, '%H:%M')}")
     cells = [
         allocation["name"],
         allocation["state"],

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 
 import structlog
 
+from runnerd.agent import messages
 from runnerd.backends.protocol import Backend, BackendError, Rejected
 from runnerd.config.settings import Config
 from runnerd.daemon.records import Records
@@ -25,6 +26,7 @@ from runnerd.text import span
 log = structlog.get_logger()
 
 _LOG_TIMEOUT = 3
+_REPORT_INTERVAL = 0.2
 
 
 class Allocator:
@@ -147,6 +149,8 @@ class Allocator:
         if releasing.is_known_to_be_lost(allocation, backend.signal_means_loss):
             records.apply(events.HardwareLost(name, allocation.reason))
         try:
+            if seconds := releasing.time_to_leave(self._config, allocation):
+                allocation = await self._end_hold(allocation, backend, seconds)
             released = await self._give_back(allocation, backend)
         except (BackendError, LinkError, RelayError) as error:
             records.apply(events.ActionFailed(name, str(error)))
@@ -155,6 +159,19 @@ class Allocator:
         if released.leftover and name not in records.store.allocations:
             text, code = "some files are left; remove them by hand", LogEvent.LEFTOVER
             log.error(text, code=code, name=name, reason=released.leftover)
+
+    async def _end_hold(
+        self, allocation: Allocation, backend: Backend, seconds: float
+    ) -> Allocation:
+        """Tell an agent that holds a failed job to leave, wait for that, and return the record."""
+        name, live = allocation.name, self._records.store.allocations
+        with contextlib.suppress(BackendError, LinkError, RelayError, TimeoutError):
+            async with asyncio.timeout(seconds):
+                leave = messages.Leave(allocation.reason)
+                await backend.machine(allocation).send_order(name, leave)
+                while live[name].hold_ends_at:  # noqa: ASYNC110 (no event announces a report)
+                    await asyncio.sleep(_REPORT_INTERVAL)
+        return live[name]
 
     async def _give_back(self, allocation: Allocation, backend: Backend) -> events.Released:
         name, output, leftover = allocation.name, "", ""

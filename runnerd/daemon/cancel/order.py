@@ -32,7 +32,7 @@ async def carry_out(
         return refusal(error)
     allocation = records.store.allocations.get(target.allocation)
     named = records.store.runners.get(target.runner)
-    if allocation is None or (named and named.exited):
+    if allocation is None or (named and named.exited and not allocation.hold_ends_at):
         return {"lines": [f"Runner {target.name} has exited already.", *_why_it_stays(named)]}
 
     runners = records.runners_on(allocation.name)
@@ -52,7 +52,10 @@ async def carry_out(
 
 def find(store: Store, name: str, status: Status | None) -> Target:
     """Return the allocation or the runner that `name` means, or raise NotFound."""
-    targets = [Target(a.name, "", a.handle) for a in store.allocations.values()]
+    targets = [
+        Target(a.name, "", a.handle, a.failed_job_id, is_held=a.hold_ends_at is not None)
+        for a in store.allocations.values()
+    ]
     targets += (
         Target(r.allocation, r.name, "", r.job_id, r.run_id) for r in store.runners.values()
     )

@@ -79,6 +79,7 @@ def _terms_in(spec: messages.Spec) -> creation.AgentTerms:
         leases=tuple(spec.lease),
         whole_host=spec.whole_host,
         size=spec.size,
+        hold_timeout=spec.hold_failed_allocation,
     )
 
 

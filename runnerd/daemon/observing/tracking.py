@@ -40,6 +40,8 @@ def apply_report(records: Records, name: str, report: messages.Report) -> None:
     runner = records.store.runners.get(report.runner)
     if runner and runner.allocation == name:  # an agent may speak only for its own runners
         records.apply(*_runner_events(report))
+    if report.hold and not is_last:
+        records.apply(events.FailedJobHeld(name, runner.job_id if runner else None))
     if is_last:
         records.apply(_agent_exited(name, report))
 

@@ -58,7 +58,7 @@ def _apply(allocation: Allocation, event: events.AllocationEvent, now: float) ->
         case events.AgentNamedRunner():
             return replace(allocation, runners=max(allocation.runners, event.number))
         case events.AgentExited():
-            return _agent_exited(allocation, event)
+            return _agent_exited(replace(allocation, hold_ends_at=None), event)
 
         # Its runners
         case events.RunnerAdded():
@@ -79,6 +79,8 @@ def _apply(allocation: Allocation, event: events.AllocationEvent, now: float) ->
             )
         case events.RunnerQuit():
             return _finished(allocation, event.reason, event.failed)
+        case events.FailedJobHeld():
+            return _held(allocation, event, now)
 
         # Giving hardware back
         case events.CancelOrdered():
@@ -189,6 +191,21 @@ def _reported(allocation: Allocation, event: events.AgentReported, now: float) -
         expected_start=None,
         equipped=True,
     )
+
+
+def _held(allocation: Allocation, event: events.FailedJobHeld, now: float) -> Allocation:
+    held = replace(
+        allocation,
+        hold_ends_at=allocation.hold_ends_at or now + allocation.hold_timeout,
+        failed_job_id=event.job_id or allocation.failed_job_id,
+    )
+    if is_ending(allocation) or allocation.presence is Presence.GONE:
+        return held
+    reason = (
+        f"its job failed, so it is held for {span(allocation.hold_timeout)}; "
+        f"enter it with: runnerd shell {allocation.name}"
+    )
+    return replace(held, reason=reason)
 
 
 def _agent_exited(allocation: Allocation, event: events.AgentExited) -> Allocation:

@@ -37,6 +37,7 @@ def new_allocation(
         shape=shape,
         own_machine=own_machine,
         equipped=not own_machine,
+        hold_timeout=pool.hold_timeout,
     )
 
 
@@ -65,6 +66,7 @@ class AgentTerms(NamedTuple):
     leases: tuple[str, ...]
     whole_host: bool
     size: str = ""
+    hold_timeout: float = 0.0
 
 
 class Orphan(NamedTuple):
@@ -106,6 +108,7 @@ def rebuilt_allocation(config: Config, orphan: Orphan, now: float) -> Allocation
         start_window=terms.start_window,
         idle_timeout=terms.idle_timeout,
         job_timeout=terms.job_timeout,
+        hold_timeout=terms.hold_timeout,
         gpus=terms.gpus,
         requested_gpus=total_gpus,
         leases=terms.leases,

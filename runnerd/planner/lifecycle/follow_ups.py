@@ -64,6 +64,8 @@ def of_runner(
             yield events.Worked(scope_key(after.scope))
         case events.RunnerConnected() | events.AgentSawJob():
             yield events.GitHubReached(after.allocation)
+        case events.JobIdentified() if _is_held_for(live, after):
+            yield events.FailedJobHeld(after.allocation, after.job_id)
         case events.RunnerExited(agent_stays=True):
             yield _reuse_or_finish(before, event, now)
         case events.DeregistrationRefused(had_finished=True):
@@ -79,6 +81,14 @@ def of_runner(
     took_job = before.busy_at is None and after.busy_at is not None
     if took_job and (allocation := live.allocations.get(after.allocation)):
         yield from blame.launch_worked(allocation)
+
+
+def _is_held_for(live: LiveRecords, runner: Runner) -> bool:
+    """Return whether the runner's allocation is held because this runner's job has failed."""
+    allocation = live.allocations.get(runner.allocation)
+    if allocation is None or allocation.hold_ends_at is None:
+        return False
+    return runner.name == f"{allocation.name}.{allocation.runners}"
 
 
 def _end_runners(

@@ -3,10 +3,11 @@
 from collections.abc import Iterable
 
 from runnerd.config.settings import Config
-from runnerd.model import Allocation, Runner
+from runnerd.model import Allocation, Presence, Runner
 
 # After this many failed attempts, a release stops waiting for its agent, and leaves any files.
 _REMOVAL_ATTEMPTS = 3
+_CLEAN_UP_TIME = 30.0
 
 
 def needs_release(config: Config, allocation: Allocation) -> bool:
@@ -30,9 +31,26 @@ def may_try_again(allocation: Allocation) -> bool:
     return allocation.attempts < _REMOVAL_ATTEMPTS
 
 
+def time_to_leave(config: Config, allocation: Allocation) -> float:
+    """Return how long to wait for an agent that holds a failed job to leave by itself, or 0.
+
+    Once the backend is ending it, the agent has little time for its after hook, and cannot reach
+    its other nodes.
+    """
+    if not _is_holding(allocation) or allocation.attempts:
+        return 0
+    return time_to_clean_up(config, allocation)
+
+
+def time_to_clean_up(config: Config, allocation: Allocation) -> float:
+    """Return how long an agent gets to end a job and to clean up, before it counts as stuck."""
+    pool = config.pools.get(allocation.pool)
+    return _CLEAN_UP_TIME + (pool.hooks.timeout if pool and pool.hooks.after else 0)
+
+
 def must_wait_for_agent(allocation: Allocation, runners: Iterable[Runner]) -> bool:
     """Return whether the mailbox must stay for now, as the agent is cleaning up after a runner."""
-    return may_try_again(allocation) and not all(runner.exited for runner in runners)
+    return may_try_again(allocation) and not _has_cleaned_up(allocation, runners)
 
 
 def are_processes_gone(
@@ -44,4 +62,12 @@ def are_processes_gone(
     what the backend's release said about that.
     """
     is_cut_off = node_failed or allocation.node_failed
-    return not is_cut_off and all(runner.exited for runner in runners)
+    return not is_cut_off and _has_cleaned_up(allocation, runners)
+
+
+def _has_cleaned_up(allocation: Allocation, runners: Iterable[Runner]) -> bool:
+    return not _is_holding(allocation) and all(runner.exited for runner in runners)
+
+
+def _is_holding(allocation: Allocation) -> bool:
+    return allocation.hold_ends_at is not None and allocation.presence is not Presence.GONE

@@ -37,6 +37,8 @@ def while_waiting(changes):
 QUEUED = {"state": PENDING, "reason": "why", "expected_start": 9.0, "handle": "7"}
 RUNNING = {"state": PENDING, "reason": "why", "expected_start": None, "running_at": NOW}
 FINISHED = {"finished": True, "reason": "why"}
+HELD = {"hold_ends_at": NOW, "failed_job_id": 5}
+HELD_REASON = "its job failed, so it is held for 0s; enter it with: runnerd shell a"
 REPORTED = {"node": "n1", "arch": "x86_64", "lasted": 3.0}
 BECAME_READY = {"state": READY, "reason": "", "ready_at": NOW, "expected_start": None}
 
@@ -103,6 +105,7 @@ TABLE = [
         occupied={"state": READY, "served_at": NOW},
     ),
     Row(events.RunnerQuit("a", "why", failed=True), FINISHED | {"failed": True}, releasing={}),
+    Row(events.FailedJobHeld("a", 5), HELD | {"reason": HELD_REASON}, releasing=HELD),
     # Giving hardware back
     Row(events.CancelOrdered("a"), {"cancelled_at": NOW, "retry_at": 0}),
     Row(

@@ -50,7 +50,8 @@ class JobContainers:
             container.stop()
 
     def stop(self, state: Json) -> None:
-        if state.get("container"):
+        # If the job has failed, a shell may yet enter it. The agent ends it in any case.
+        if state.get("container") and not self._setting.spec.hold_failed_allocation:
             Container(state["container"]).stop()
         self._services.stop(state.get("services") or [])
 
@@ -69,7 +70,7 @@ class JobContainers:
         if request.ports:
             print("runnerd: ignoring the container's ports; it listens on the node's own")
         image = self._launcher.image(request)
-        container = self._launcher.start(request, image, self._services.hosts)
+        container = self._launcher.start(request, image, self._services.hosts, is_jobs_own=True)
         env = self._launcher.container_env(request, image, self._services.hosts)
         alpine_test = Command(["/bin/sh", "-c", "test -e /etc/alpine-release"])
         is_alpine = container.run(alpine_test, 60).code == 0

@@ -13,6 +13,7 @@ from ... import messages
 from ...caches import environment as cache_environment
 from ...gpus import gpu_selection, vendors
 from ...job import certificates, job_paths
+from ...shell import notes
 from ...system import commands, files, processes
 from .. import shims, used_images
 from ..docker import docker_user
@@ -64,7 +65,12 @@ class Launcher:
         return env
 
     def start(
-        self, request: Request, image: Image, hosts: List[str], is_service: bool = False
+        self,
+        request: Request,
+        image: Image,
+        hosts: List[str],
+        is_service: bool = False,
+        is_jobs_own: bool = False,
     ) -> Container:
         """Start a container in which `hosts`, the names of the job's services, mean localhost."""
         writable = is_service or self._containers.writable
@@ -88,7 +94,9 @@ class Launcher:
         binds += [self._bind(mount, root) for mount in mounts]
         binds += self._own_binds(request, container, hosts)
 
-        options = ["--no-home", "--workdir", directory + "/tmp", "--pwd", "/"]
+        # The job's own has its /tmp where `temporary.of_container` says.
+        workdir = (setting.directory if is_jobs_own else directory) + "/tmp"
+        options = ["--no-home", "--workdir", workdir, "--pwd", "/"]
         options += ["--bind=" + bind for bind in binds]
         if request.hostname:
             options += ["--hostname", request.hostname]
@@ -103,6 +111,7 @@ class Launcher:
             bound_by_nv = ["--bind={}:/usr/bin/nvidia-smi".format(tool)] if tool else []
             images.make_mount_points(root, argv + bound_by_nv)
 
+        notes.write_command(directory, argv)
         limits = _allowed_limits(request.limits)
         tag = shlex.quote("{}={}".format(processes.TAG, setting.spec.allocation))
         # A job container's HOME is the runner's choice, but a service has only /tmp.

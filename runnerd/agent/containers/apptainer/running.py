@@ -89,7 +89,11 @@ class Container:
         )
 
     def is_running(self) -> bool:
-        return _remembered(self.directory + "/process") is not None
+        return self.process_id() is not None
+
+    def process_id(self) -> Optional[int]:
+        """Return the id of the engine's process, if the container still runs."""
+        return _remembered(self.directory + "/process")
 
     def stop(self) -> None:
         end_process(self.directory + "/process")

@@ -7,6 +7,7 @@ from typing import List
 
 from ... import messages
 from ...gpus import gpu_selection
+from ...shell import notes
 from . import apptainer_cli
 from .container_request import Json, Unsupported, arguments
 from .running import Command, Container
@@ -32,6 +33,8 @@ def run_script(setting: messages.Setting, step: Json, state: Json) -> int:
         step.get("workingDirectory") or "",
         step.get("prependPath") or [],
     )
+    noted = notes.Step(command.env, command.directory, state["container"], command.prepend_path)
+    notes.write_step(setting, noted)
     return run(setting, Container(state["container"]), command)
 
 

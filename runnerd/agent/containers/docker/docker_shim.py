@@ -18,7 +18,7 @@ from ...gpus import gpu_selection, vendors
 from ...job import certificates
 from .. import shims, used_images
 from ..docker_options import GLOBAL_SWITCHES, GPU_DEVICE, RUN_SWITCHES, Option, parse, words
-from . import compose, docker_cli, podman_health
+from . import compose, docker_cli, job_container, podman_health
 
 _GPU_VARIABLES = ("NVIDIA_VISIBLE_DEVICES", *vendors.BY_INDEX)
 # These commands get a filter for our label. Otherwise they would show or remove other people's
@@ -242,7 +242,14 @@ def main(setting_path: str, engine: str, *args: str) -> None:
             if " ".join(_split(argv)[1]) in _CREATING:
                 defaults = docker_cli.node_options(setting.spec.job_containers.engine, setting)
         if os.path.basename(engine) != shims.COMPOSE:
+            is_from_runner = job_container.is_called_by_runner()
+            if is_from_runner and job_container.must_stay(argv, setting):
+                return
+            if is_from_runner:
+                argv = job_container.with_kept_tmp(argv, setting)
             argv = rewrite(argv, setting, defaults)
+            if is_from_runner and argv[:1] == ["exec"]:
+                job_container.note_step(*parse(argv[1:], _EXEC_SWITCHES), setting)
     except OSError as error:
         sys.exit("runnerd: {}".format(error))
     shims.become([engine, *argv], _environment(setting))

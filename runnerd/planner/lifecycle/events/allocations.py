@@ -139,6 +139,13 @@ class RunnerQuit(BaseEvent):
     failed: bool
 
 
+@dataclass(frozen=True)
+class FailedJobHeld(BaseEvent):
+    """The allocation's job has failed, and its agent stays so that `runnerd shell` can enter."""
+
+    job_id: int | None = None
+
+
 # Giving hardware back
 
 
@@ -200,6 +207,7 @@ AllocationEvent = (
     | GitHubReached
     | RunnerLeft
     | RunnerQuit
+    | FailedJobHeld
     | CancelOrdered
     | ReleaseBegan
     | HardwareLost
