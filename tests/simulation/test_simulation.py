@@ -19,7 +19,7 @@ from runnerd.store import clock_steps
 from runnerd.store.names import Names
 from runnerd.store.records import Store
 from tests.simulation.github import GitHub
-from tests.simulation.world import Violation, World, simulate, tell
+from tests.simulation.world import STORMY, Violation, World, simulate, tell
 
 
 @pytest.mark.parametrize("first", range(0, 100, 25))
@@ -42,8 +42,13 @@ def test_invariants_hold_with_the_default_polling():
 class Cancellations(World):
     """An operator cancels allocations, with force and without, some of whose agents are dead."""
 
-    intensities, mishaps = (1, 2), "cancel cancel cancel cancel kill cut crash"
+    intensities, mishaps = (0, 1), "kill cut crash preempt"
     queue_waits = (1, 30)
+
+    def plot(self):
+        super().plot()
+        for _ in range(15):
+            self.after(STORMY, self.cancel_something)
 
 
 def test_invariants_hold_while_an_operator_cancels():

@@ -311,9 +311,6 @@ class World:
         elif kind == "purge":
             for purged in site.mailboxes.values():
                 purged.purge()
-        elif kind == "cancel":
-            if self.core and (held := list(site.held())):
-                self._loop.create_task(self._cancel(self.random.choice(held)))
         elif agent and kind == "kill":
             agent.kill()
         elif agent and site.accelerator:
@@ -321,8 +318,16 @@ class World:
         elif agent:
             site.preempt(agent, silently=self.random.random() < 0.5)
 
+    def cancel_something(self):
+        """Be an operator who runs `runnerd cancel` on one of the allocations."""
+        held = [agent for site in self.sites.values() for agent in site.held()]
+        if self.core and held:
+            self.last_fault_at = max(self.last_fault_at, self.now)
+            self._loop.create_task(self._cancel(self.random.choice(held)))
+
     async def _cancel(self, agent):
-        """Be an operator who runs `runnerd cancel` on an allocation."""
+        if self.core is None:
+            return
         force, job = self.random.random() < 0.5, agent.job
         agent.is_force_cancelled |= force
         answer = await order.carry_out(self.core.records, agent.spec.allocation, force, None)
