@@ -5,10 +5,10 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from runnerd.model import run_references
 from runnerd.model.errors import RunnerdError
 from runnerd.reports.status_types import AllocationStatus, JobStatus, Status
 
-_URL = re.compile(r"\S*/actions/runs/(?P<run>[0-9]+)(?:/jobs?/(?P<job>[0-9]+))?(?:[/?#]\S*)?")
 _RUNNER_NUMBER = re.compile(r"\.[0-9]{1,3}$")
 _LONGEST_NAME = 300
 _FORMS = (
@@ -66,10 +66,12 @@ def find(text: str, targets: Sequence[Target], status: Status | None) -> Target:
     explain a name that means no target, such as that of a job which is still queued.
     """
     name = text.strip()[:_LONGEST_NAME]
-    if url := _URL.fullmatch(name):
-        if not url["job"]:
-            raise _whole_run(url["run"], targets)
-        name = url["job"]
+    reference = run_references.parse(name)
+    url = reference if reference and not reference.is_bare else None
+    if url:
+        if not url.job_id:
+            raise _whole_run(str(url.run_id), targets)
+        name = str(url.job_id)
     searches = (
         (target for target in targets if name in target.spellings),
         (t for t in targets if t.is_held and _RUNNER_NUMBER.sub("", name) in t.spellings),

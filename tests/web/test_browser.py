@@ -106,6 +106,7 @@ async def test_operator_watches_pauses_approves_and_cancels(runnerd, browser, ga
         await runnerd.nothing_left()
         assert job.conclusion != "success"
         await expect(page.locator("#history")).to_contain_text("The hardware was given back")
+        await expect(page.locator(".heading .badge")).to_have_text("cancelled")
         assert await page.locator("img").count() == 0
 
         await go_to(page, "Timeline")

@@ -14,7 +14,7 @@ from ..mailbox import Mailbox
 from ..nodes import other_nodes
 from ..shell import notes
 from ..system import commands, files, processes
-from . import cleanup, launch
+from . import cleanup, endings, launch
 from .runner_output import RunnerOutput
 from .trust_check import Arrival, TrustCheck
 
@@ -190,7 +190,7 @@ class Runner:
             if self.arrival.is_trusted:
                 self._tasks.trust_job()
             if self.arrival.refusal:
-                self.reason = _describe_refusal(self.arrival)
+                self.reason = endings.refused(self.arrival)
                 self.deadline = time.monotonic() + _REFUSAL_GRACE
         elif not check.is_intact() or (self.took_job and check.has_step_begun()):
             self.hook_failed = True
@@ -268,16 +268,14 @@ class Runner:
             processes.send(-self.pid, signal.SIGKILL)
             self._finish(-signal.SIGKILL)
         elif self.rejected:
-            self.terminate(self._explain_rejection())
+            self.terminate(endings.rejected(self._spec, self._output))
         elif self.stopping:
             self.terminate("stopped")
         else:
             self.timed_out = True
             if self.took_job:
-                is_own = self._job_timeout < self._spec.job_timeout or "time=" in self._spec.size
-                limit = "the time= of its label" if is_own else "job_timeout"
                 self._log.say_timed_out()
-                self.terminate("its job ran past " + limit)
+                self.terminate(endings.timed_out(self._spec, self._job_timeout))
             elif self.connected:
                 self.terminate("no job came within idle_timeout")
             else:
@@ -352,6 +350,14 @@ class Runner:
         else:
             self._clean_up()
 
+    def _explain_exit(self, code: int) -> str:
+        """Its exit code says little: that is 0 after a failed job, and after some fatal errors."""
+        if self._output.result:
+            return endings.with_result(self._output)
+        if self.rejected:
+            return endings.rejected(self._spec, self._output)
+        return "stopped" if self.stopping else endings.exited(self._output, code, self.took_job)
+
     def _should_hold(self) -> bool:
         is_wanted = self._has_failed_job and self._spec.hold_failed_allocation > 0
         # A job that failed because a node died must count as lost, which `await_loss` sees to.
@@ -380,35 +386,6 @@ class Runner:
         parts = [self.reason, outcome.hook_failure, *outcome.leftovers, kept]
         self.reason = "; ".join(filter(None, parts))
         self.state = messages.ENDED
-
-    def _explain_exit(self, code: int) -> str:
-        """Say why the runner exited.
-
-        Its exit code says little: that is 0 after a failed job, and after some fatal errors.
-        """
-        if self._output.result:
-            return "its job " + self._output.result.replace("canceled", "was cancelled")
-        if self.rejected:
-            return self._explain_rejection()
-        if self.stopping:
-            return "stopped"
-        when = "during its job" if self.took_job else "before any job"
-        return "the runner exited with code {} {}: {}".format(code, when, self._output.last_lines())
-
-    def _explain_rejection(self) -> str:
-        runner = "runner " + self.version if self.version else "the runner"
-        if self._spec.container.entrypoint:
-            fix = "update the runner in the pool's image"
-        else:
-            fix = "unpack a current release in runner_dir"
-        said = self._output.too_old or "GitHub made it update itself"
-        return "GitHub rejects {} as too old; {} ({})".format(runner, fix, said)
-
-
-def _describe_refusal(job: Arrival) -> str:
-    """Say briefly why a job was refused. Its own log has more for a fork's contributor."""
-    why = "commit {:.7} was not known to be approved".format(job.commit)
-    return "its job was refused: " + (why if job.commit else job.refusal)
 
 
 def _left_by_job() -> List[int]:

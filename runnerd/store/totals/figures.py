@@ -35,8 +35,11 @@ _HOURS = ("gpu_hours_held", "gpu_hours_busy", "cpu_hours", "tpu_hours", "hours_w
 def outcome_of(runner: Runner) -> Outcome:
     """Return the outcome of the job that a runner took."""
     # A runner that is being killed calls its job failed or cancelled, which is not the job's doing.
-    if runner.cut_short and runner.conclusion != "success":
-        return Outcome.INTERRUPTED
+    if runner.conclusion != "success":
+        if runner.cancelled and not runner.has_job:
+            return Outcome.CANCELLED
+        if runner.cut_short:
+            return Outcome.INTERRUPTED
     if runner.conclusion:
         return _BY_CONCLUSION.get(runner.conclusion, Outcome.UNKNOWN)
     return Outcome.RUNNING if runner.has_job and runner.ended_at is None else Outcome.UNKNOWN
