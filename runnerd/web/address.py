@@ -1,12 +1,12 @@
 """Where the dashboard listens, and how to reach that from another computer."""
 
 import errno
-import getpass
 import os
 import re
 import socket
 from typing import NamedTuple
 
+from runnerd.agent.relay.detach import user_name
 from runnerd.config.fields import is_loopback
 from runnerd.config.locate import ConfigError
 
@@ -28,7 +28,7 @@ class Address(NamedTuple):
     @property
     def ssh_line(self) -> str:
         """The command that forwards this address from another computer."""
-        return f"ssh -N -L {self}:{self} {getpass.getuser()}@{os.uname().nodename}"
+        return f"ssh -N -L {self}:{self} {user_name()}@{os.uname().nodename}"
 
 
 def parse(text: str) -> Address:

@@ -13,6 +13,7 @@ from runnerd.store import allocation_logs
 from runnerd.store.database import Database
 from runnerd.web.data.history import History
 from runnerd.web.data.lives import life_of
+from runnerd.web.data.reader import Reader
 from runnerd.web.pages import timeline
 from tests.releases import pinned
 from tests.reports.usage_history import DAY, HOUR, ended_allocation, ended_job
@@ -66,6 +67,7 @@ async def test_jobs_are_filtered_searched_and_divided_into_pages(client):
         "state=failed": range(60, 0, -10),
         "q=OCTOCAT+test": [3, 2, 1],
         "q=https://github.com/acme/solver/actions/runs/9002": [5, 4],
+        "q=https://github.com/acme/solver/actions/runs/9002/job/5": [5],
         "pool=other": [],
         "state=waiting": [],
     }.items():
@@ -83,6 +85,8 @@ async def test_wrong_request_gets_the_nearest_match_or_the_accepted_forms(client
         "/allocations/..%2Fstatus": (404, "there is no allocation ../status"),
         "/orders/destroy": (400, "choose from: pause, resume, cancel, approve"),
         "/orders/pause": (400, "does not say what to pause"),
+        "/orders/cancel?kind=job&name=10": (400, "job 10 is not running"),
+        "/orders/approve?kind=job&name=10": (400, "does not wait for an approval"),
         "/elsewhere": (404, "no such page"),
     }.items():
         found, page = await client.get(path)
@@ -121,6 +125,32 @@ def test_bar_is_cut_to_the_period_and_stays_small_with_a_thousand_jobs():
     ]
     assert len(busy) <= 101
     assert sum(one.width for one in busy) == pytest.approx(50, abs=1)
+
+
+def test_tpu_vm_is_idle_for_as_long_as_usage_counts_it():
+    allocation = ended_allocation("a", NOW, 100, "tpu", ended_at=NOW + 160)
+    assert life_of(allocation, [], NOW + 200).idle_seconds == 160
+
+
+def test_late_news_of_a_job_is_read_though_the_status_does_not_show_it(tmp_path):
+    allocation, reader = ended_allocation("a", NOW - 100, 90), Reader(tmp_path)
+    status = write_snapshot(tmp_path) | {"live": False}
+    for now, conclusion in ((NOW, ""), (NOW + 60, "success")):
+        with contextlib.closing(Database(tmp_path / "runnerd.db")) as database:
+            database.write([ended_job(allocation, 1, NOW - 90, 60, conclusion=conclusion)], ())
+        _, (runner,) = reader.records(status, now)
+        assert runner.conclusion == conclusion
+    assert reader.records(status, NOW + 61) is None
+
+
+async def test_held_allocation_says_so_on_the_map_and_before_it_is_cancelled(tmp_path):
+    held = json.loads((pinned.RELEASES[0] / "status.json").read_text())["allocations"][0]
+    held |= {"hold_ends_at": allocation_logs.stamp(NOW + 60), "node": "n1", "leases": []}
+    write_snapshot(tmp_path, allocations=[held], hosts=[])
+    async with in_process(tmp_path) as client:
+        await client.until("/hardware", "held after a failed job")
+        _, page = await client.get(f"/orders/cancel?kind=allocation&name={held['name']}")
+    assert "The hold ends at once" in page
 
 
 def test_history_takes_a_late_runner_and_forgets_what_the_daemon_has_forgotten():

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from runnerd.model import Allocation, Runner
+from runnerd.store.totals.tally import held_during
 
 
 class Life(NamedTuple):
@@ -25,11 +26,12 @@ class Life(NamedTuple):
 def life_of(allocation: Allocation, runners: Iterable[Runner], now: float) -> Life:
     """Return the life of an allocation so far, with the same lengths that `usage` counts."""
     held_from = max(allocation.held_since or allocation.ended_at or now, allocation.created_at)
-    held = allocation.held_for(now)
+    began, ended = held_during(allocation, now)
+    held = ended - began
     jobs = [(runner.busy_at, runner.busy_for(now)) for runner in runners if runner.busy_at]
     busy_seconds = min(sum(length for _, length in jobs), held)
     until = held_from + held
-    busy = tuple((min(began, until), min(began + length, until)) for began, length in jobs)
+    busy = tuple((min(start, until), min(start + length, until)) for start, length in jobs)
     idle_seconds = held - busy_seconds
     return Life(
         allocation, held_from, until, busy, busy_seconds, idle_seconds, allocation.total_gpus

@@ -17,6 +17,9 @@ T = TypeVar("T")
 # The daemon is asked only for recent records, as it would have to hold its answer in memory.
 _RECENT = 3600.0
 _OVERLAP = 300.0  # between two reads, as GitHub's late news may still change an ended runner
+# Such news, like a job's result or its actor, may not show in the status. So records are read this
+# often even if the status is unchanged.
+_READ_ANYWAY = 15.0
 
 
 class Reader:
@@ -48,18 +51,18 @@ class Reader:
     ) -> tuple[list[Allocation], list[Runner]] | None:
         """Return the live records and those that have ended since the last call.
 
-        Returns None if the status shows no change. Raises StoreError.
+        Returns None if there is no reason to think that any has changed. Raises StoreError.
         """
         summary = (status["allocations"], status["runners"], status["ended"], status["live"])
         since = min(self._read_until, now) - _OVERLAP  # the clock may have been set back
-        records = None
-        if summary != self._read_for:
-            if status["live"] and since > now - _RECENT:
-                records = self._ask(since)
-            path = database.path_in(self._state_dir)
-            records = records or self._timed(lambda: history.read(path, since))
+        if summary == self._read_for and abs(now - self._read_until) < _READ_ANYWAY:
+            return None
+        is_recent = since > now - _RECENT
+        records = self._ask(since) if status["live"] and is_recent else None
+        path = database.path_in(self._state_dir)
+        records = records or self._timed(lambda: history.read(path, since))
         # A copy of the database lacks what the daemon has yet to save, so then read again.
-        is_whole = not status["live"] or since > now - _RECENT
+        is_whole = not status["live"] or is_recent
         self._read_until, self._read_for = now, summary if is_whole else None
         return records
 

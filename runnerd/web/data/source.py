@@ -79,7 +79,7 @@ class Source:
         if view.status and not self._has_records:  # the first read may take seconds
             self._publish(replace(view, notice=self._view.notice and _LOADING))
         self._publish(view := await asyncio.to_thread(self._with_records, view))
-        if self._has_records and time.monotonic() >= self._trends_at:
+        if view.status and self._has_records and time.monotonic() >= self._trends_at:
             began = time.monotonic()
             worked_out = await asyncio.to_thread(trends.work_out, view.history, view.now)
             self._publish(replace(view, trends=worked_out))
