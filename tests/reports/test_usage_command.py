@@ -141,3 +141,9 @@ def test_page_of_an_empty_period_says_so_and_a_wrong_path_is_named(state, tmp_pa
     assert "No jobs are on record" in ParsedPage(tmp_path / "page.html").text
     result = state.run("--html", tmp_path / "missing/page.html")
     assert (result.exit_code, "missing/page.html" in result.stderr) == (1, True)
+
+
+def test_period_before_the_first_record_is_not_written_backwards(state):
+    state.write(one_job("a", state.now - DAY))
+    text = flat(state.run("--by", "month", "--until", "2020-01").stdout)
+    assert "nothing is on record up to the end of 2020-01-31" in text

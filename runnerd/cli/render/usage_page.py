@@ -23,8 +23,9 @@ def compose(page: Page, rows: dict[Subject, Figures], by: str, coverage: Coverag
     if not coverage.is_open:
         period = f"from {write_start(coverage.since)} to {write_end(coverage.until)}"
     if not rows:
-        if coverage.shortened_by and coverage.since >= coverage.until and not coverage.is_open:
-            page.add_text(f"There are no figures for that period: {coverage.reason}.")
+        if coverage.since >= coverage.until and not coverage.is_open:
+            reason = coverage.reason or f"nothing is on record up to {write_end(coverage.until)}"
+            page.add_text(f"There are no figures for that period: {reason}.")
         else:
             page.add_text(" ".join([f"Nothing has run {period}.", *_caveats(coverage)]))
         return page
