@@ -20,8 +20,8 @@ from runnerd.text import one_line, span
 TIMEOUT = 30.0  # seconds, for one message to one channel
 # No notifier inherits these: the daemon's secrets, the ways to them, and its line to systemd.
 _WITHHELD = re.compile(
-    r"GITHUB_TOKEN|GH_TOKEN|(?i:RUNNERD_(GITHUB|WEBHOOK)__.*)|GOOGLE_APPLICATION_CREDENTIALS"
-    r"|CREDENTIALS_DIRECTORY|NOTIFY_SOCKET|WATCHDOG_.*"
+    r"GITHUB_TOKEN|GH_TOKEN|(?i:RUNNERD_(GITHUB|WEBHOOK|NOTIFY)__.*)"
+    r"|GOOGLE_APPLICATION_CREDENTIALS|CREDENTIALS_DIRECTORY|NOTIFY_SOCKET|WATCHDOG_.*"
 )
 _SHORTEST_CREDENTIAL = 8  # a shorter one may be part of any variable by chance
 _ANY_URL = re.compile(r"(?<=://)\S+")
