@@ -54,6 +54,7 @@ async def measure():
             files = sum([len((await client.get(path))[1].encode()) for path in _FILES])
             pages = [await _page(client, path) for path in PAGES]
             watched = await _share_of_a_core(runnerd, lambda: client.get("/"))
+            assert len(await asyncio.to_thread(runnerd.status, "allocations")) > LIVE * 0.99
             memory = rig.resident_mib(process.pid)
     heaviest, cost = (max(size for _, size in pages) + files) / 1000, watched - alone
     return [

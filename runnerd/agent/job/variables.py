@@ -17,7 +17,7 @@ UMASK = "_RUNNERD_UMASK"
 # No job inherits these. A prologue that reads the user's profile may export the daemon's secrets
 # again, and the runner's own variables could replace its credential or our hooks.
 _WITHHELD = re.compile(
-    r"GITHUB_TOKEN|GH_TOKEN|RUNNERD_(GITHUB|WEBHOOK)__.*|SSH_AUTH_SOCK|ACTIONS_RUNNER_.*"
+    r"GITHUB_TOKEN|GH_TOKEN|RUNNERD_(GITHUB|WEBHOOK|NOTIFY)__.*|SSH_AUTH_SOCK|ACTIONS_RUNNER_.*"
     r"|_RUNNERD_.*"
 )
 

@@ -60,7 +60,7 @@ async def test_all_that_the_prologue_exports_arrives_but_no_secret(runnerd):
     prologue = """
         set -au; test -n "$https_proxy"
         export CUDA_HOME='/opt/c u' LANG=C no_proxy=127.0.0.1 ACTIONS_RUNNER_INPUT_URL=password
-        export GITHUB_TOKEN=password RUNNERD_GITHUB__TOKEN=password
+        export GITHUB_TOKEN=password RUNNERD_GITHUB__TOKEN=password RUNNERD_NOTIFY__URLS=password
         module() { echo "module $*"; }
     """
     await runnerd.start(backends=local(prologue=prologue))
