@@ -12,7 +12,7 @@ from ..system import files
 from ..system.mounts import RUNNER_DIRECTORY
 from . import shims
 from .apptainer import apptainer_cli, loader_cache
-from .docker import docker_cli, docker_user
+from .docker import docker_cli, docker_user, kept_tmp
 
 # Where the container sees the runner's directories. Their real paths could reveal the home's.
 MOUNT = RUNNER_DIRECTORY
@@ -60,7 +60,8 @@ def bash(setting: messages.Setting, install: str) -> Tuple[List[str], Dict[str, 
     if not container.entrypoint:
         options += ["--volume=" + _own_binds(setting, "home")[0], "--env=HOME=" + MOUNT + "/home"]
         options += docker_user.options(setting, MOUNT + "/home")
-    argv = docker_cli.command(setting, options + docker_cli.tmp_options(setting, container.args))
+    options += kept_tmp.prepare(setting, container.engine, container.image, container.args)
+    argv = docker_cli.command(setting, options)
     notes.write_command(engine_dir, argv)
     return [*argv, *_enter(setting, "")], setting.host_env
 

@@ -9,14 +9,11 @@ from typing import Dict, List
 
 from ... import errors, messages
 from ...gpus import devices, vendors
-from ...job import temporary
 from ...system import commands
 from ..docker_options import RUN_SWITCHES, Option, parse, words
 
 ENGINES = ("docker", "podman")
 LABEL = "runnerd.allocation"
-_MOUNTING = ("--volume", "--mount", "--tmpfs")
-_AT_TMP = re.compile(r"(^|:|(target|dst|destination)=)/tmp/?($|[:,](?!/))")  # in their values
 _TIMEOUT = 120
 _CAP_SYS_RESOURCE = 24
 
@@ -79,14 +76,6 @@ def node_options(engine: str, setting: messages.Setting) -> List[str]:
     if found:  # their drivers pin the memory that they transfer
         options += _attach(engine, found) + _locked_memory(engine)
     return options
-
-
-def tmp_options(setting: messages.Setting, others: List[str]) -> List[str]:
-    """Return the mount that keeps a job's /tmp, if one is wanted and the `others` have none."""
-    mounts = (o.value or "" for o in parse(others, RUN_SWITCHES)[0] if o.name in _MOUNTING)
-    if not temporary.outlives_container(setting.spec) or any(map(_AT_TMP.search, mounts)):
-        return []
-    return ["--volume={}:/tmp".format(temporary.of_container(setting))]
 
 
 def with_defaults(defaults: List[str], options: List[str], pool_args: List[str]) -> List[str]:

@@ -10,8 +10,9 @@ from typing import List
 
 from ... import messages
 from ...shell import notes
-from ..docker_options import Option
-from . import docker_cli
+from .. import used_images
+from ..docker_options import RUN_SWITCHES, Option, parse
+from . import kept_tmp
 
 
 def is_called_by_runner() -> bool:
@@ -25,7 +26,12 @@ def with_kept_tmp(args: List[str], setting: messages.Setting) -> List[str]:
     """Return the runner's arguments, with a mount at /tmp if they create the job's container."""
     if args[:1] != ["create"] or args[-2:] != ["-f", "/dev/null"]:  # it runs `tail -f /dev/null`
         return args
-    mount = docker_cli.tmp_options(setting, [*setting.spec.job_containers.args, *args[1:]])
+    containers, rest = setting.spec.job_containers, parse(args[1:], RUN_SWITCHES)[1]
+    if not rest:
+        return args
+    image = containers.images.get(rest[0], rest[0])
+    used_images.note_image(setting, image)  # the copy may hold root's files
+    mount = kept_tmp.prepare(setting, containers.engine, image, [*containers.args, *args[1:]])
     return ["create", *mount, *args[1:]]
 
 
