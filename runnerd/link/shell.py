@@ -24,6 +24,9 @@ from runnerd.model.errors import RunnerdError
 
 _CHUNK = 1 << 17
 _CALL_TIMEOUT = 120
+# What a full-screen program undoes at its exit, unless it is killed: the second screen, colours, a
+# hidden cursor, the modes of the keypad and the arrows, reports of the mouse, and marked pastes.
+_RESET_SCREEN = b"\x1b[?1047l\x1b[m\x1b[?25h\x1b>\x1b[?1l\x1b[?1000;1002;1003;1006l\x1b[?2004l"
 
 
 class ShellError(RunnerdError):
@@ -42,6 +45,7 @@ class Shell:
         self._link = link_to(target, settings, state_dir, self._on_event)
         self._greet = greet
         self._has_terminal = all(map(os.isatty, (0, 1, 2)))
+        self._has_exited = False  # the command has, and so was not ended under its user
         self._undo = contextlib.ExitStack()
         self._ending: asyncio.Future[int | RunnerdError] = asyncio.Future()
         self._entered = asyncio.Event()
@@ -64,6 +68,8 @@ class Shell:
                 ending = await self._ending
                 for task in running:
                     task.cancel()
+            if self._has_terminal and self._entered.is_set() and not self._has_exited:
+                self._print(1, _RESET_SCREEN + b"\r\n")
         if isinstance(ending, RunnerdError):
             raise ending
         return ending
@@ -129,6 +135,7 @@ class Shell:
             case {"fields": {"took": True}}:
                 self._input_taken.set()
             case {"fields": {"status": int(status)}}:
+                self._has_exited = True
                 self._end(status)
             case {"fields": {"error": str(problem)}}:
                 self._end(ShellError(problem))

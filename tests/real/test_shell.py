@@ -19,12 +19,14 @@ LOOK = 'cat made.txt ${TMPDIR:-/tmp}/core; echo "$STAGE [$CUDA_VISIBLE_DEVICES]"
 IN_IMAGE = "test ! -e /usr/bin/perl"
 # The script hangs until there is a file named go in the workspace.
 HANG = "touch hanging; until [ -e go ]; do sleep 0.1; done"
+HAS_TMP_OF_IMAGE = "test -e /tmp/.of-image"  # under Docker; Apptainer's /tmp always starts empty
 SEES_STEP = "grep -qa 'RUNNER_TRACKING_I[D]' /proc/[0-9]*/environ"
 
 
 @pytest.fixture(scope="session")
 def image(registry, tmp_path_factory):
     root = images.build_sandbox(tmp_path_factory.mktemp("shell"), more="stty")
+    (root / "tmp/.of-image").write_text("")
     return root, registry.push_oci(root, "shell").removeprefix("docker://")
 
 
@@ -77,6 +79,15 @@ async def use_as_a_person_would(terminal):
     await terminal.shows("status=130")
 
 
+async def ends_under_a_shell(runnerd, job):
+    """Let the job end, and with it the pool's container, while a full-screen program runs there."""
+    script = r"printf '\e[?25l'; touch go; sleep 604"  # that hides the cursor
+    async with Terminal(runnerd, "shell", str(job.id), "--", "bash", "-c", script) as terminal:
+        assert await terminal.wait() == 255
+        await terminal.shows("\x1b[?25h")
+        await terminal.shows("run this command again")
+
+
 def kept_files(runnerd):
     return sorted(path.name for path in runnerd.work_dir.glob("kept-*/*/**/[mc][ao][dr]e*"))
 
@@ -92,7 +103,7 @@ async def test_job_on_slurm_in_apptainer_is_entered_held_and_cancelled(
     escaped = tmp_path / "escaped"
     env = {"BASH_ENV": f"$(touch {escaped} 2>/dev/null)", "GH_TOKEN": "secret"}
     job = runnerd.queue(BUILD, Step(f"{HANG}; false", env=env), labels=site.gpu["labels"])
-    mark = await hanging(runnerd, job)
+    await hanging(runnerd, job)
 
     data = os.urandom(1 << 20)
     script = f'{IN_IMAGE}; {SEES_STEP}; test -z "$GH_TOKEN"; cat; {{ {LOOK}; }} >&2; exit 7'
@@ -105,7 +116,7 @@ async def test_job_on_slurm_in_apptainer_is_entered_held_and_cancelled(
         terminal.type("grep -E 'CapEff|NoNew' /proc/self/status; exit 3\n")
         await terminal.shows("CapEff:\t0000000000000000\r\nNoNewPrivs:\t1")
         assert (await terminal.wait(), terminal.modes()) == (3, terminal.modes_at_start)
-    mark.with_name("go").touch()
+    await ends_under_a_shell(runnerd, job)
 
     await held(runnerd, job)
     assert site.submitted("%l") == ["4:13:00"]
@@ -161,8 +172,9 @@ async def test_job_on_an_ssh_host_in_docker_is_entered_held_and_cancelled(
         terminal.type("bash -c \"echo sl''eeping; exec sleep 602\"\n")
         await terminal.shows("sleeping")
     await runnerd.until(lambda: "sleep 602" not in docker("top", job.runner.name))
-    script = f"{IN_IMAGE}; {SEES_STEP}; {LOOK}; touch go"
-    assert (await run(runnerd, job.id, script))[1] == expected
+    script = f"{IN_IMAGE}; {HAS_TMP_OF_IMAGE}; {SEES_STEP}; {LOOK}; kill -KILL $$"
+    assert await run(runnerd, job.id, script) == (137, expected, "")
+    await ends_under_a_shell(runnerd, job)
 
     await held(runnerd, job)
     assert await run(runnerd, job.id, f"{IN_IMAGE}; {LOOK}") == (0, expected, "")
@@ -198,7 +210,8 @@ async def test_failed_job_stays_as_it_was_until_its_hold_ends_without_a_daemon(
     assert "its job failed, so it is held for 1h" in (await runnerd.command("status"))[1]
     await runnerd.stop()
 
-    script = f"{IN_IMAGE if engine else ':'}; grep -qaP '^sleep.603' /proc/[0-9]*/cmdline; {LOOK}"
+    in_place = {"docker": HAS_TMP_OF_IMAGE, "apptainer": IN_IMAGE, None: ":"}[engine]
+    script = f"{in_place}; grep -qaP '^sleep.603' /proc/[0-9]*/cmdline; {LOOK}"
     status, stdout, stderr = await run(runnerd, job.id, script)
     assert (status, stdout, stderr) == (0, expected, "")
     async with Terminal(runnerd, "shell", str(job.id)) as terminal:

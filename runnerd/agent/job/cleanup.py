@@ -58,7 +58,7 @@ def after_runner(
         if engine in docker_cli.ENGINES:
             docker_cleanup.remove_all(engine, setting)
 
-    ending.end_shells(spec.allocation)
+    ending.end_shells(setting)
     with contextlib.suppress(OSError):  # before the kill, while Podman's monitors can still tidy up
         remove_containers()
     end_processes(find_processes, mailbox)

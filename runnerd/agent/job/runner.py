@@ -150,7 +150,7 @@ class Runner:
     @property
     def result(self) -> str:
         """The result that the runner printed for its job. It is empty until the runner ends."""
-        return self._output.result if self.state == messages.ENDED else ""
+        return self._output.result if self.state == messages.ENDED or self.hold else ""
 
     @property
     def job(self) -> Optional[Arrival]:

@@ -21,7 +21,9 @@ _CHUNK = 1 << 16
 _PR_SET_NO_NEW_PRIVS = 38
 # Times are in seconds.
 _HANG_UP_GRACE = 1  # from SIGHUP to SIGKILL
-_LAST_OUTPUT = 1  # for output that keeps coming after the command's exit, from what it left running
+# What the command left running may go on printing after its exit. These two limit that.
+_LAST_WAIT = 1
+_LAST_BYTES = 4 << 20  # more than its pipes can hold
 
 
 class Command:
@@ -98,28 +100,30 @@ class Command:
             os.close(self._input)
             self._input = None
 
-    def pass_on(self, descriptor: int) -> None:
-        """Send what can be read from one of `outputs`."""
+    def pass_on(self, descriptor: int) -> int:
+        """Send what can be read from one of `outputs`, and return how many bytes that was."""
         try:
             data = os.read(descriptor, _CHUNK)
         except BlockingIOError:
-            return
+            return 0
         except OSError:  # that is how a terminal ends
             data = b""
         if data:
             frames.send(stream=self.outputs[descriptor], output=base64.b64encode(data).decode())
         else:
             del self.outputs[descriptor]
+        return len(data)
 
     def pass_on_the_rest(self) -> None:
-        """Send what it wrote before its exit. One read empties a pipe, but not a terminal."""
-        deadline = time.monotonic() + _LAST_OUTPUT
-        while self.outputs:
+        """Send what it wrote before its exit, however long the user takes to read that."""
+        waited, sent = 0.0, 0
+        while self.outputs and waited < _LAST_WAIT and sent < _LAST_BYTES:
+            began = time.monotonic()
             ready = select.select(list(self.outputs), [], [], 0.05)[0]
-            for descriptor in ready:
-                self.pass_on(descriptor)
-            if not ready or time.monotonic() > deadline:
+            if not ready:
                 return
+            waited += time.monotonic() - began
+            sent += sum(map(self.pass_on, ready))
 
     def hang_up(self) -> None:
         """Give it the chance to end by itself, as when a terminal is closed."""

@@ -3,15 +3,18 @@
 import signal
 import time
 
+from .. import messages
 from ..system import processes
+from . import notes
 
 SESSION = "shell.session"  # the module that each shell's session runs
 _TIMEOUT = 5  # for a session to end what it has started, and to tell its user why
 
 
-def end_shells(allocation: str) -> None:
-    """End the allocation's sessions on this node. They are not the agent's descendants."""
-    sessions = processes.running_module(SESSION, "/" + allocation)
+def end_shells(setting: messages.Setting) -> None:
+    """End the job's sessions, which are not the agent's descendants, and let no other begin."""
+    notes.close(setting)  # first, so that a session either sees this or is listed below
+    sessions = processes.running_module(SESSION, "/" + setting.spec.allocation)
     for pid in sessions:
         processes.send(pid, signal.SIGTERM)
     deadline = time.monotonic() + _TIMEOUT

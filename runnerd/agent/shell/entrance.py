@@ -9,6 +9,7 @@ variables, changes to its workspace and becomes the user's command.
 """
 
 import contextlib
+import functools
 import os
 import shlex
 import shutil
@@ -58,6 +59,7 @@ class Entrance(NamedTuple):
     place: str  # in words
     tidy: Callable[[], object] = lambda: None  # ends what killing our own processes does not
     drops_privileges: bool = False  # it must not gain any by setuid, just as the job cannot
+    is_container_running: Optional[Callable[[], bool]] = None  # if it enters the job's own
 
 
 class Entrances:
@@ -110,8 +112,7 @@ class Entrances:
 
     def _into_pools_docker(self, engine: str) -> Entrance:
         name = self._setting.runner
-        state = self._engine([engine, "container", "inspect", "--format={{.State.Running}}", name])
-        if state.stdout.strip() == "true":
+        if self._is_running(engine, name):
             return self._docker_exec(engine, name, "bash")
         twin = "{}.shell-{}".format(name, self.id)
         argv = self._noted_command(self._setting.directory + "/engine")
@@ -134,7 +135,12 @@ class Entrances:
             self._docker_environment(),
             "in the job's container",
             lambda: self._engine(kill),
+            is_container_running=lambda: self._is_running(engine, container),
         )
+
+    def _is_running(self, engine: str, container: str) -> bool:
+        inspect = [engine, "container", "inspect", "--format={{.State.Running}}", container]
+        return self._engine(inspect).stdout.strip() == "true"
 
     def _docker_options(self) -> List[str]:
         # By default the client holds back Ctrl-P, which shells and editors use, to detach on it.
@@ -187,6 +193,7 @@ class Entrances:
                     {"PATH": _PROGRAM_PATH, _SCRIPT: script},
                     "in the job's container",
                     drops_privileges=True,
+                    is_container_running=functools.partial(processes.is_running, pid),
                 )
         return None
 

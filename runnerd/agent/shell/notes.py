@@ -34,6 +34,15 @@ def read_step(setting: messages.Setting) -> Optional[Step]:
     return Step(*fields[: len(Step._fields)]) if fields else None
 
 
+def close(setting: messages.Setting) -> None:
+    """Note that the job's clean-up has begun, so that no shell may enter any more."""
+    _write(os.path.join(setting.directory, "engine", "closed"), [])
+
+
+def is_closed(setting: messages.Setting) -> bool:
+    return os.path.lexists(os.path.join(setting.directory, "engine", "closed"))
+
+
 def write_command(directory: str, argv: List[str]) -> None:
     """Note the command that starts a container, so that another like it can be started."""
     _write(os.path.join(directory, "command"), argv)

@@ -17,12 +17,14 @@ from .. import errors, messages, schedulers
 from ..job import owners
 from ..mailbox import Mailbox
 from ..system import processes
-from . import frames
+from . import frames, notes
 from .command import Command
-from .entrance import MARK, Entrances, Terminal
+from .entrance import MARK, Entrance, Entrances, Terminal
 
 _CHECK_INTERVAL = 2  # seconds between looks at whether the job is still there
 _JOB_ENDED = "the job has ended, and its shell with it"
+_KILLED = 128 + signal.SIGKILL  # the status of a command whose container ends under it
+_CONTAINER_END_TIMEOUT = 1  # seconds from that kill until the container shows as ended
 
 
 class _Session:
@@ -55,7 +57,7 @@ class _Session:
             try:
                 node = schedulers.for_spec(self._setting.spec).node_name()
                 frames.send(entered="on {}, {}".format(node, entrance.place))
-                return self._serve(command)
+                return self._check_status(self._serve(command), entrance)
             finally:
                 command.hang_up()
         finally:
@@ -90,6 +92,16 @@ class _Session:
                 else:
                     command.pass_on(descriptor)
 
+    def _check_status(self, status: int, entrance: Entrance) -> int:
+        """Return the command's status, or raise NodeError if the job's end is what killed it."""
+        if status > 128 and self._is_signalled:  # a scheduler signals all of a job's processes
+            raise errors.NodeError(_JOB_ENDED, code="job-ended")
+        if status == _KILLED and _has_container_ended(entrance):
+            may_be_held = self._setting.spec.hold_failed_allocation > 0
+            advice = "; if it has failed and is held, run this command again" if may_be_held else ""
+            raise errors.NodeError(_JOB_ENDED + advice, code="job-ended")
+        return status
+
     def _obey(self, command: Command) -> None:
         for fields in self._frames.read():
             if "size" in fields:
@@ -101,9 +113,23 @@ class _Session:
         """Return whether it has been cleaned up, as by an older agent, which signals no shell."""
         # Both, since a scratch purge may delete the setting for a moment.
         has_setting = os.path.lexists(self._mailbox.setting_path(self._setting.runner))
-        slot, directory = self._setting.slot, self._setting.directory
-        has_files = owners.owner(slot) == self._setting.runner if slot else os.path.isdir(directory)
-        return not (has_setting or has_files)
+        return not (has_setting or _has_files(self._setting))
+
+
+def _has_files(setting: messages.Setting) -> bool:
+    """Return whether the job's directory is still its own. A freed slot may be another job's."""
+    if setting.slot:
+        return owners.owner(setting.slot) == setting.runner
+    return os.path.isdir(setting.directory)
+
+
+def _has_container_ended(entrance: Entrance) -> bool:
+    deadline = time.monotonic() + _CONTAINER_END_TIMEOUT
+    while entrance.is_container_running and time.monotonic() < deadline:
+        if not entrance.is_container_running():
+            return True
+        time.sleep(0.05)
+    return False
 
 
 def _setting_of_job(mailbox: Mailbox, runner: str) -> messages.Setting:
@@ -119,6 +145,8 @@ def _setting_of_job(mailbox: Mailbox, runner: str) -> messages.Setting:
     if nodes and os.uname().nodename not in nodes:  # one name can lead to several login nodes
         problem = "the job runs on {}, and this login led to {}"
         raise errors.NodeError(problem.format(min(nodes), os.uname().nodename), code="wrong-node")
+    if notes.is_closed(settings[0]) or not _has_files(settings[0]):
+        raise errors.NodeError("the job has ended", code="job-ended")
     return settings[0]
 
 

@@ -26,6 +26,7 @@ time.monotonic = lambda: real() + float(os.readlink(sys.argv[2]))
 from runnerd.agent.supervisor import main
 main(sys.argv[1])
 """
+SESSION = "import sys; from runnerd.agent.shell.session import main; main(sys.argv[1])"
 REFUSED = "Runner connect error: Connection refused (github.example:443)"
 CANNOT_CONNECT = f'say "{REFUSED}. Retrying until reconnected."'
 TAKE_JOB = 'say "Listening for Jobs"; say "Running job: test"; hook'
@@ -293,3 +294,25 @@ def test_after_hook_runs_though_a_purge_came_just_before_the_jobs_end(agent, tmp
     agent.start(f"{TAKE_JOB}; {SUCCEED}; {purge}", after=f"touch {tmp_path}/after")
     assert agent.ended().runner_reason == "its job succeeded"
     assert (tmp_path / "after").exists()
+
+
+# A failed job's hold
+
+
+def test_held_job_has_its_result_reported_and_no_shell_enters_once_its_clean_up_begins(agent):
+    def first_answer_of_a_shell():
+        argv = [sys.executable, "-c", SESSION, agent.mailbox.path]
+        request = messages.frame({"command": ["true"], "terminal": None})
+        printed = subprocess.run(argv, input=request, capture_output=True, check=True).stdout
+        return next(filter(None, map(messages.unframe, printed.splitlines())))
+
+    in_hook = agent.directory / "in-hook"
+    script = f'{TAKE_JOB}; say "Job test completed with result: Failed"'
+    after = f"touch {in_hook}; sleep 600"
+    agent.start(script, hold_failed_allocation=900, after=after, hook_timeout=600)
+    report = agent.ended()
+    assert "entered" in first_answer_of_a_shell()
+    agent.order(messages.Leave("cancelled"))
+    wait_for(in_hook.exists, "the after hook")
+    assert first_answer_of_a_shell() == {"error": "the job has ended"}
+    assert (report.hold, report.result) == (900, "failed")

@@ -215,6 +215,14 @@ class Process:
                 files.remove_tree(self._directory)
 
 
+def with_driver_libraries(env: Dict[str, str]) -> Dict[str, str]:
+    """Return the variables, such that any LD_LIBRARY_PATH still leads to the GPUs' driver."""
+    if "LD_LIBRARY_PATH" not in env:
+        return env
+    path = ":".join(filter(None, [env["LD_LIBRARY_PATH"], apptainer_cli.LIBRARIES]))
+    return dict(env, LD_LIBRARY_PATH=path)
+
+
 def _script(command: Command, directory: str, inside: str) -> str:
     """Return the sh script that runs a command.
 
@@ -222,9 +230,7 @@ def _script(command: Command, directory: str, inside: str) -> str:
     """
     argv, env = command.argv, command.env
     lines = ["set -e", "echo $$ >{}/pid".format(inside)]
-    for name, value in sorted(env.items()):
-        if name == "LD_LIBRARY_PATH":
-            value = ":".join(filter(None, [value, apptainer_cli.LIBRARIES]))
+    for name, value in sorted(with_driver_libraries(env).items()):
         if _VARIABLE.match(name):
             lines.append("export " + shlex.quote("{}={}".format(name, value)))
     if command.prepend_path:

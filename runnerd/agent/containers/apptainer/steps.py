@@ -10,7 +10,7 @@ from ...gpus import gpu_selection
 from ...shell import notes
 from . import apptainer_cli
 from .container_request import Json, Unsupported, arguments
-from .running import Command, Container
+from .running import Command, Container, with_driver_libraries
 
 # What a step prints when it fails to install something. It is compiled only if a step fails.
 _CANNOT_WRITE = (
@@ -33,7 +33,8 @@ def run_script(setting: messages.Setting, step: Json, state: Json) -> int:
         step.get("workingDirectory") or "",
         step.get("prependPath") or [],
     )
-    noted = notes.Step(command.env, command.directory, state["container"], command.prepend_path)
+    env = with_driver_libraries(command.env)
+    noted = notes.Step(env, command.directory, state["container"], command.prepend_path)
     notes.write_step(setting, noted)
     return run(setting, Container(state["container"]), command)
 
