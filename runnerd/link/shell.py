@@ -24,6 +24,7 @@ from runnerd.model.errors import RunnerdError
 
 _CHUNK = 1 << 17
 _CALL_TIMEOUT = 120
+_SIGNAL_CHECK_INTERVAL = 0.2
 # What a full-screen program undoes at its exit, unless it is killed: the second screen, colours, a
 # hidden cursor, the modes of the keypad and the arrows, reports of the mouse, and marked pastes.
 _RESET_SCREEN = b"\x1b[?1047l\x1b[m\x1b[?25h\x1b>\x1b[?1l\x1b[?1000;1002;1003;1006l\x1b[?2004l"
@@ -45,7 +46,8 @@ class Shell:
         self._link = link_to(target, settings, state_dir, self._on_event)
         self._greet = greet
         self._has_terminal = all(map(os.isatty, (0, 1, 2)))
-        self._has_exited = False  # the command has, and so was not ended under its user
+        self._has_exited = False  # the command has exited by itself
+        self._is_signalled = False
         self._undo = contextlib.ExitStack()
         self._ending: asyncio.Future[int | RunnerdError] = asyncio.Future()
         self._entered = asyncio.Event()
@@ -58,7 +60,9 @@ class Shell:
         """Run the command, or else a shell, and return its exit status. Raises RunnerdError."""
         loop = asyncio.get_running_loop()
         for signum in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            loop.add_signal_handler(signum, self._end, 128 + signum)
+            # Not a handler of the loop's, which could not run while `_print` blocks.
+            previous = signal.signal(signum, lambda number, _: self._on_signal(number))
+            self._undo.callback(signal.signal, signum, previous)
         loop.add_signal_handler(signal.SIGWINCH, self._resized.set)
         with self._undo:
             async with asyncio.TaskGroup() as tasks:
@@ -69,10 +73,15 @@ class Shell:
                 for task in running:
                     task.cancel()
             if self._has_terminal and self._entered.is_set() and not self._has_exited:
-                self._print(1, _RESET_SCREEN + b"\r\n")
+                with contextlib.suppress(OSError):
+                    os.write(1, _RESET_SCREEN + b"\r\n")
         if isinstance(ending, RunnerdError):
             raise ending
         return ending
+
+    def _on_signal(self, signum: int) -> None:
+        self._is_signalled = True
+        self._ending.get_loop().call_soon_threadsafe(self._end, 128 + signum)
 
     def _end(self, ending: int | RunnerdError) -> None:
         if not self._ending.done():
@@ -123,7 +132,7 @@ class Shell:
     # From the session
 
     def _on_event(self, event: dict[str, Any]) -> None:
-        if self._ending.done():
+        if self._ending.done() or self._is_signalled:
             return
         match event:
             case {"event": "down"}:
@@ -150,9 +159,9 @@ class Shell:
     def _print(self, stream: int, data: bytes) -> None:
         """Write output. This blocks on purpose: a slow reader then slows the command down."""
         try:
-            while data:
-                select.select([], [stream], [])
-                data = data[os.write(stream, data) :]
+            while data and not self._is_signalled:
+                if select.select([], [stream], [], _SIGNAL_CHECK_INTERVAL)[1]:
+                    data = data[os.write(stream, data) :]
         except OSError:
             self._end(128 + signal.SIGPIPE)
 

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import re
+import select
 
 import pytest
 
@@ -88,6 +89,20 @@ async def ends_under_a_shell(runnerd, job):
         await terminal.shows("run this command again")
 
 
+async def obeys_a_signal_while_nobody_reads(runnerd, job):
+    reader, writer = os.pipe()
+    args = ("shell", "--config", runnerd.config, str(job.id), "--", "cat", "/dev/zero")
+    process = await runnerd.spawn(*args, stdin=asyncio.subprocess.DEVNULL, stdout=writer)
+    try:
+        await runnerd.until(lambda: not select.select([], [writer], [], 0)[1])
+        process.terminate()
+        await runnerd.until(lambda: process.returncode is not None)
+    finally:
+        os.close(reader)
+        os.close(writer)
+    assert process.returncode == 143
+
+
 def kept_files(runnerd):
     return sorted(path.name for path in runnerd.work_dir.glob("kept-*/*/**/[mc][ao][dr]e*"))
 
@@ -116,6 +131,7 @@ async def test_job_on_slurm_in_apptainer_is_entered_held_and_cancelled(
         terminal.type("grep -E 'CapEff|NoNew' /proc/self/status; exit 3\n")
         await terminal.shows("CapEff:\t0000000000000000\r\nNoNewPrivs:\t1")
         assert (await terminal.wait(), terminal.modes()) == (3, terminal.modes_at_start)
+    await obeys_a_signal_while_nobody_reads(runnerd, job)
     await ends_under_a_shell(runnerd, job)
 
     await held(runnerd, job)
