@@ -117,5 +117,5 @@ class Dialect(Protocol):
 
         They run on the login node. The command must run once, on `node`, with all that the job has
         there, such as its GPUs, and must end when the job does. Its stdin and stdout carry lines of
-        text, and need no terminal.
+        text, and need no terminal. Raise `BackendError` if the scheduler has no such command.
         """
