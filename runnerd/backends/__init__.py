@@ -4,7 +4,8 @@ A backend requests an allocation, observes it and releases it (`protocol`). It k
 GitHub, jobs or labels, and decides nothing: it reports what it sees, and the planner chooses.
 
 Each type of backend is a package here, and `registry` is the one list of them. All schedulers share
-the backend in `batch`, and each supplies only a dialect, as `slurm` does.
+the backend in `batch`, and each supplies only a dialect, as `slurm` does. Other packages can add
+schedulers too, which `plugins` loads.
 
 The config imports the registry, and with it this file, so this file imports nothing heavy.
 """
@@ -15,6 +16,7 @@ from runnerd.backends import registry
 
 if TYPE_CHECKING:
     from runnerd.agent.messages import SchedulerProfile
+    from runnerd.backends.batch.dialect import Dialect
     from runnerd.backends.protocol import Backend, MakeMachine, WayIn, Whereabouts
     from runnerd.config.backends import BackendBase
     from runnerd.config.settings import Config
@@ -27,11 +29,11 @@ def create(
     from runnerd.backends.batch.backend import BatchBackend
 
     settings = config.backends[name]
-    entry = registry.TYPES[settings.type]
-    if entry.is_scheduler:
+    if dialect := dialect_of(settings):
         login_node = make_machine(settings.targets[""], settings, "")
         pools = (pool for pool in config.pools.values() if pool.backend == name)
-        return BatchBackend(entry.dialect.DIALECT, settings, login_node, pools)
+        return BatchBackend(dialect, settings, login_node, pools)
+    entry = registry.TYPES[settings.type]
     backend: Backend = entry.backend.create(config, name, installation, make_machine)
     return backend
 
@@ -41,13 +43,12 @@ def way_in(config: "Config", where: "Whereabouts") -> "WayIn":
     from runnerd.backends.protocol import WayIn
 
     settings = config.backends[where.backend]
-    entry = registry.TYPES[settings.type]
-    if entry.is_scheduler:
-        launcher = entry.dialect.DIALECT.enter(where.handle, where.node, where.shape)
+    if dialect := dialect_of(settings):
+        launcher = dialect.enter(where.handle, where.node, where.shape)
         return WayIn(settings.targets[""], settings, launcher)
     if not settings.traits.makes_machines:
         return WayIn(settings.targets[where.host], settings)
-    found: WayIn = entry.backend.way_in(config, where)
+    found: WayIn = registry.TYPES[settings.type].backend.way_in(config, where)
     return found
 
 
@@ -55,5 +56,13 @@ def profile_of(settings: "BackendBase") -> "SchedulerProfile":
     """Return what a backend's agents are told of its scheduler. It is empty if there is none."""
     from runnerd.agent.messages import SchedulerProfile
 
+    dialect = dialect_of(settings)
+    return dialect.profile if dialect else SchedulerProfile()
+
+
+def dialect_of(settings: "BackendBase") -> "Dialect | None":
+    """Return the dialect of a backend's scheduler, or None if it has no scheduler."""
+    if loaded := registry.PLUGINS.get(settings.type):
+        return loaded.dialect
     entry = registry.TYPES[settings.type]
-    return entry.dialect.DIALECT.profile if entry.is_scheduler else SchedulerProfile()
+    return entry.dialect.DIALECT if entry.is_scheduler else None

@@ -81,7 +81,12 @@ class BackendChecks:
 
 def checks_of(config: Config, name: str, machines: Mapping[str, Machine]) -> BackendChecks:
     """Return the checks of the backend with this name, whatever its type."""
-    kind: type[BackendChecks] = registry.TYPES[config.backends[name].type].checks.Checks
+    backend_type = config.backends[name].type
+    if backend_type in registry.PLUGINS:
+        from runnerd.backends.plugins.checks import Checks  # only now, as it imports this module
+
+        return Checks(config, name, machines)
+    kind: type[BackendChecks] = registry.TYPES[backend_type].checks.Checks
     return kind(config, name, machines)
 
 

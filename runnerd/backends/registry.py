@@ -1,7 +1,8 @@
 """The types of backend, and where the parts of each are.
 
 This is the only place that lists them. The config imports this module, and so do commands that
-must start fast, so it imports a backend's modules only when they are asked for.
+must start fast, so it imports a backend's modules only when they are asked for. The same goes for
+plug-ins, which are not even looked for while a config names only the types in `TYPES`.
 """
 
 import importlib
@@ -11,7 +12,12 @@ from types import ModuleType
 from typing import TYPE_CHECKING, cast
 
 if TYPE_CHECKING:
+    from importlib.metadata import EntryPoint
+
+    from runnerd.backends.plugins.loading import Loaded
     from runnerd.config.backends import BackendBase
+
+ENTRY_POINT_GROUP = "runnerd.schedulers"
 
 
 @dataclass(frozen=True)
@@ -64,8 +70,38 @@ TYPES = {
     "tpu": BackendType("runnerd.backends.tpu", "runnerd.config.backends.tpu:TpuBackend"),
 }
 
+# The plug-ins that this process has loaded, by their `type`.
+PLUGINS: "dict[str, Loaded]" = {}
+
+
+def installed_plugins(with_ignored: bool = False) -> "dict[str, list[EntryPoint]]":
+    """Return the plug-ins' entry points by name, and import none. A name in TYPES is ignored."""
+    from importlib import metadata
+
+    importlib.invalidate_caches()  # a package may have been installed since the daemon started
+    found: dict[str, list[EntryPoint]] = {}
+    for entry_point in metadata.entry_points(group=ENTRY_POINT_GROUP):
+        if with_ignored or entry_point.name not in TYPES:
+            found.setdefault(entry_point.name, []).append(entry_point)
+    return dict(sorted(found.items()))
+
+
+def load_plugin(name: str) -> "Loaded | None":
+    """Put the plug-in of this name in PLUGINS, even if it is broken. None means there is none."""
+    if not (entry_points := installed_plugins().get(name)):
+        return None
+    loading = importlib.import_module("runnerd.backends.plugins.loading")
+    PLUGINS[name] = loading.load(name, entry_points)
+    return PLUGINS[name]
+
+
+def settings_classes() -> "dict[str, type[BackendBase]]":
+    """Return the model of each type's section, with those of the loaded plug-ins."""
+    built_in = {name: entry.settings for name, entry in TYPES.items()}
+    return built_in | {name: loaded.settings for name, loaded in PLUGINS.items()}
+
 
 def by_options_key() -> "dict[str, type[BackendBase]]":
     """Return the settings classes that have a table in each pool, by the key of that table."""
-    classes = (entry.settings for entry in TYPES.values())
+    classes = settings_classes().values()
     return {settings.options_key: settings for settings in classes if settings.options_key}

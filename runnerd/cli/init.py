@@ -83,7 +83,8 @@ def init(
     backend: Annotated[
         str | None,
         _option(
-            "Where jobs run. With --add, also the name of one of the config's backends.",
+            "Where jobs run. It may be a plug-in's type too and, with --add, the name of one of "
+            "the config's backends.",
             "|".join([*_SCHEDULERS, "hosts", "local"]),
         ),
     ] = None,

@@ -11,10 +11,10 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from runnerd.backends import registry
+from runnerd.config import plugins
 from runnerd.config.backends import LOCAL
 from runnerd.config.fields import SeveralProblems, base_dir, suggest
 from runnerd.config.locate import ConfigError, read_toml
-from runnerd.config.pools import Pool
 from runnerd.config.settings import Config, no_such_backend
 from runnerd.text import printable
 
@@ -80,17 +80,16 @@ def build_from_file(values: dict[str, Any], path: Path) -> Config:
 def build(values: dict[str, Any], source: str) -> Config:
     """Validate a config's values. `source` is what an error calls them, such as a file's name."""
     # pydantic-settings would take a key that starts with _ for an option of its own.
-    problems = [f"{key}: unknown key" for key in values if key.startswith("_")]
+    unknown = [f"{key}: unknown key" for key in values if key.startswith("_")]
     values = {key: value for key, value in values.items() if not key.startswith("_")}
-    try:
-        config = Config(**values)
-    except ValidationError as error:
-        errors = error.errors()
-        problems += _describe_all(errors) + _problems_of_the_rest(values, errors)
-    else:
-        problems += config.problems()
-        if not problems:
-            return config
+    named = plugins.load_named(values)
+    while True:
+        config, problems = _validate(plugins.model_for(named), plugins.with_tables(values, named))
+        if not plugins.disable_failed(named, config):
+            break
+    problems = unknown + problems
+    if config and not problems:
+        return config
     lines = [printable(problem) for problem in problems[:_MOST_PROBLEMS]]
     if len(problems) > _MOST_PROBLEMS:
         lines.append("and more; correct these first")
@@ -98,13 +97,25 @@ def build(values: dict[str, Any], source: str) -> Config:
     raise ConfigError(separator.join([f"{source}:", *lines]), problems=lines)
 
 
-def _problems_of_the_rest(values: dict[str, Any], errors: list[ErrorDetails]) -> list[str]:
+def _validate(model: type[Config], values: dict[str, Any]) -> tuple[Config | None, list[str]]:
+    """Return the config, if each of its sections is valid, and all of its problems."""
+    try:
+        config = model(**values)
+    except ValidationError as error:
+        errors = error.errors()
+        return None, _describe_all(model, errors) + _problems_of_the_rest(model, values, errors)
+    return config, list(config.problems())
+
+
+def _problems_of_the_rest(
+    model: type[Config], values: dict[str, Any], errors: list[ErrorDetails]
+) -> list[str]:
     """Run the checks that span sections on the valid part of a config that has errors."""
     rest = copy.deepcopy(values)
     with contextlib.suppress(ValidationError, LookupError, TypeError, AttributeError):
         for error in errors:
             _leave_out(rest, error)
-        return list(Config(**rest).problems()) + _unknown_backends(values, rest["pools"])
+        return list(model(**rest).problems()) + _unknown_backends(values, rest["pools"])
     return _unknown_backends(values, ())
 
 
@@ -138,47 +149,50 @@ def _leave_out(values: dict[str, Any], error: ErrorDetails) -> None:
             values.pop(str(key), None)
 
 
-def _describe_all(errors: list[ErrorDetails]) -> list[str]:
+def _describe_all(model: type[Config], errors: list[ErrorDetails]) -> list[str]:
     # pydantic calls a list too short once it has dropped the list's bad items.
     parents = {error["loc"][:n] for error in errors for n in range(len(error["loc"]))}
     kept = [e for e in errors if e["type"] != "too_short" or e["loc"] not in parents]
-    return [line for error in kept[: _MOST_PROBLEMS + 1] for line in _describe(error)]
+    return [line for error in kept[: _MOST_PROBLEMS + 1] for line in _describe(model, error)]
 
 
-def _describe(error: ErrorDetails) -> list[str]:
+def _describe(model: type[Config], error: ErrorDetails) -> list[str]:
     """Return a line of "KEY: PROBLEM" for each problem in one of pydantic's errors."""
     location = list(error["loc"])
     if location[:1] == ["backends"] and len(location) > 2:
         del location[2]  # the backend's type, which is no key
     key = "".join(f"[{part}]" if isinstance(part, int) else f".{part:.200}" for part in location)
-    return [f"{key[1:]}: {problem}" for problem in _problems_in(error)]
+    return [f"{key[1:]}: {problem}" for problem in _problems_in(model, error)]
 
 
-def _problems_in(error: ErrorDetails) -> list[str]:
+def _problems_in(model: type[Config], error: ErrorDetails) -> list[str]:
     kind, context = error["type"], error.get("ctx", {})
     if kind == "value_error":  # from a validator of ours
         raised = context["error"]
         return raised.problems if isinstance(raised, SeveralProblems) else [str(raised)]
     if kind == "extra_forbidden":
         *table, key = error["loc"]
-        return ["unknown key" + suggest(str(key), _keys_at(table))]
+        return ["unknown key" + suggest(str(key), _keys_at(model, table))]
     if kind in ("union_tag_not_found", "union_tag_invalid"):
-        *others, last = (f'"{name}"' for name in registry.TYPES)
-        hint = suggest(str(context.get("tag", "")), registry.TYPES)
+        known, given = [*registry.TYPES, *registry.installed_plugins()], str(context.get("tag", ""))
+        *others, last = (f'"{name}"' for name in known)
+        hint = suggest(given, known)
+        if given and not hint:
+            hint = "; for another scheduler, install its plug-in where runnerd is installed"
         return [f"needs type = {', '.join(others)} or {last}{hint}"]
     return [_WORDING.get(kind) or error["msg"].removeprefix("Input ")]
 
 
-def _keys_at(location: list[str | int]) -> list[str]:
+def _keys_at(config: type[Config], location: list[str | int]) -> list[str]:
     """Return the keys that are allowed in the table at one of pydantic's locations."""
     models: list[type[BaseModel]]
     match location:
         case ["backends", _, str(backend_type), *inner]:
-            models = [registry.TYPES[backend_type].settings]
+            models = [registry.settings_classes()[backend_type]]
         case ["pools", _, *inner]:
-            models = [Pool]
+            models = _models_in(config.model_fields["pools"].annotation)
         case _:
-            models, inner = [Config], location
+            models, inner = [config], location
     for part in map(str, inner):
         fields = [model.model_fields[part] for model in models if part in model.model_fields]
         models = [model for field in fields for model in _models_in(field.annotation)] or models

@@ -116,6 +116,7 @@ class Pool(Section):  # type: ignore[no-redef]  # two of its fields read one key
     registration: Literal["jit", "token"] = "jit"
     env: dict[str, Annotated[Text, MayBeUnquoted]] = Field(default_factory=dict)
     # One table for each type of backend that has options. See `BackendBase.options_key`.
+    # `config/plugins.py` adds those of plug-ins.
     slurm: SlurmOptions = SlurmOptions()
     tpu: TpuOptions | None = None
     container: Container | None = None

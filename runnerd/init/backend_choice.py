@@ -7,6 +7,7 @@ from runnerd.config.backends import LOCAL, BackendBase, split_target
 from runnerd.config.locate import ConfigError
 from runnerd.config.settings import Config
 from runnerd.init.answers import BOXES
+from runnerd.init.detection import scheduler_types
 from runnerd.questions import Flags, Questions, one_of
 
 _OVER_SSH = "ssh"  # the answer for a new backend on other machines
@@ -35,7 +36,8 @@ def for_first_config(questions: Questions, prologue: str) -> Choice:
 def for_addition(questions: Questions, prologue: str, config: Config) -> Choice:
     """Ask whether the pool is for one of the config's backends, or for a new one."""
     flags = questions.flags
-    if flags.ssh is not None and flags.backend in config.backends.keys() - registry.TYPES.keys():
+    types = {*registry.TYPES, *scheduler_types()}
+    if flags.ssh is not None and flags.backend in config.backends.keys() - types:
         raise ConfigError(
             f"--ssh is for a new backend, and init does not change backend {flags.backend}",
             fix="leave out one of --ssh and --backend, or edit that backend yourself",
@@ -54,8 +56,7 @@ def for_addition(questions: Questions, prologue: str, config: Config) -> Choice:
 def _ask_for_backend(questions: Questions, config: Config) -> str:
     """Return the name of one of the config's backends, or else a kind of new backend."""
     names = list(config.backends)
-    schedulers = [name for name, entry in registry.TYPES.items() if entry.has_interview]
-    new = [kind for kind in (_OVER_SSH, *schedulers, LOCAL) if kind not in names]
+    new = [kind for kind in (_OVER_SSH, *scheduler_types(), LOCAL) if kind not in names]
     question = f"Backend for the pool: {', '.join(names)}, or for a new one {' or '.join(new)}"
     default = names[0] if len(names) == 1 else None
     chosen = questions.answer("backend", question, default, one_of([*names, *new, BOXES]))

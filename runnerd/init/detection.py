@@ -1,5 +1,6 @@
 """Finding out what this machine has, so that `runnerd init` need not ask."""
 
+import functools
 import os
 import shlex
 import shutil
@@ -12,6 +13,7 @@ from runnerd.agent.messages import Inventory
 from runnerd.agent.system import commands
 from runnerd.backends import registry
 from runnerd.backends.interviews import Cluster, InterviewModule
+from runnerd.backends.plugins.interviews import Interview
 from runnerd.backends.shells import THIS_MACHINE, Shell
 from runnerd.config.backends import BackendBase
 from runnerd.config.locate import ConfigError
@@ -114,12 +116,23 @@ def python_for_agents() -> str | None:
     return sys.executable
 
 
+def scheduler_types() -> list[str]:
+    """Return the types of scheduler that init can be asked for."""
+    return list(_interviews())
+
+
+@functools.cache
 def _interviews() -> dict[str, InterviewModule]:
-    return {
+    """Return each scheduler's interview, by its type. This imports every plug-in."""
+    interviews = {
         name: cast(InterviewModule, entry.interview)
         for name, entry in registry.TYPES.items()
         if entry.has_interview
     }
+    for name in registry.installed_plugins():
+        if loaded := registry.load_plugin(name):
+            interviews[name] = Interview(loaded)
+    return interviews
 
 
 def _variables() -> dict[str, str]:

@@ -3,6 +3,7 @@
 import re
 
 from runnerd.backends.interviews import Hardware, ask_for_gpus
+from runnerd.backends.plugins.interviews import Unusable
 from runnerd.config.backends import LOCAL, split_target
 from runnerd.config.locate import ConfigError
 from runnerd.init.answers import BOXES
@@ -26,7 +27,7 @@ def ask_for_hardware(questions: Questions, detected: Detected) -> Hardware:
     cluster, machines = detected.clusters[chosen], detected.machines
     if machines and len(machines.targets) > 1:
         raise ConfigError("--ssh: a cluster is reached through one login node, so name only one")
-    if cluster.missing_program:
+    if cluster.missing_program and not isinstance(cluster, Unusable):  # its `ask` says more
         where, fix = "", "run this on a login node"
         if machines:
             where, fix = f" on {machines.targets[0]}", "name a login node"

@@ -9,9 +9,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
+from runnerd import backends
 from runnerd.backends import registry
-from runnerd.backends.batch.dialect import Command, Dialect, Operation, Row, Submission
+from runnerd.backends.batch.dialect import Command, Dialect, Operation, Row, Submission, drive
+from runnerd.backends.plugins.guard import misfit
 from runnerd.backends.protocol import BackendError
+from runnerd.config.backends import BackendBase
 from runnerd.config.load import build
 from runnerd.config.settings import Config
 from runnerd.link import bootstrap
@@ -48,17 +51,6 @@ class Job(NamedTuple):
         return self.submission.name
 
 
-def drive(operation: Operation[T], answer: Callable[[Command], Result]) -> T:
-    """Return an operation's outcome, if `answer` gives the result of each of its commands."""
-    try:
-        command = next(operation)
-        while True:
-            command = operation.send(answer(command))
-    except StopIteration as finished:
-        outcome: T = finished.value
-        return outcome
-
-
 def new_name() -> str:
     """Return a name as awkward as an allocation's can be: long, and with a digit first."""
     return f"0-runnerd_suite.A-pool.with_a-very-long-name.{secrets.token_hex(8)}"
@@ -73,9 +65,7 @@ class Login:
         parent = scheduler.backend.get("work_dir", "~/.runnerd")
         self._work_dir = f"{parent}/suite-{secrets.token_hex(4)}"
         self.settings = self._config({}).backends["tested"]
-        self.dialect: Dialect = (
-            scheduler.dialect or registry.TYPES[self.settings.type].dialect.DIALECT
-        )
+        self.dialect = scheduler.dialect or _dialect_of(self.settings)
         self._submitted: dict[str, Submission] = {}
         self._handles: dict[str, str] = {}
         # A loop of its own, so that the suite needs no pytest plug-in, and disturbs none.
@@ -201,7 +191,9 @@ class Login:
 
     def row(self, job: Job) -> Row | None:
         """Return the job's row in a new listing. Of several with its name, a live one counts."""
-        rows = [row for row in drive(self.listing(job), self.run) if row.name == job.name]
+        rows = drive(self.listing(job), self.run)
+        assert not (wrong := misfit(rows, list[Row])), f"list_jobs gives a wrong value: {wrong}"
+        rows = [row for row in rows if row.name == job.name]
         return min(rows, key=lambda row: row.sighting.presence is Presence.GONE, default=None)
 
     def wait_for_row(self, job: Job, accepts: Callable[[Row | None], object], what: str) -> Any:
@@ -236,6 +228,16 @@ class Login:
 
         row: Row | None = self.wait_for_row(job, has_ended, "listed as ended")
         return row
+
+
+def _dialect_of(settings: BackendBase) -> Dialect:
+    """Return a plug-in's dialect without its guard, so that an exception fails the test."""
+    if loaded := registry.PLUGINS.get(settings.type):
+        assert loaded.plugin, str(loaded.error)
+        return loaded.plugin.dialect
+    dialect = backends.dialect_of(settings)
+    assert dialect, f"{settings.type} is no batch scheduler"
+    return dialect
 
 
 def _ignore(*_news: object) -> None:

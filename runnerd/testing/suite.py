@@ -7,11 +7,11 @@ from pathlib import Path
 
 import pytest
 
-from runnerd.backends.batch.dialect import Command, Row
+from runnerd.backends.batch.dialect import Command, Row, drive
 from runnerd.backends.protocol import BackendError, Rejected
 from runnerd.link.machine import Result
 from runnerd.model import Presence
-from runnerd.testing.login import Job, Login, Transcript, drive, new_name
+from runnerd.testing.login import Job, Login, Transcript, new_name
 from runnerd.testing.scheduler import Scheduler
 
 TIMEOUT = Result(None, "", "the command did not finish within 90 s")
@@ -117,6 +117,10 @@ class DialectSuite:
         job = login.submit()
         login.wait_until_running(job)
         login.scheduler.evict(job.handle)
+        row = login.wait_for_row(
+            job, lambda r: not r or r.pending or r.sighting.presence is Presence.GONE, "evicted"
+        )
+        assert not (row and row.pending), "the job is back in the queue"
         if ended := login.wait_until_ended(job, login.scheduler.lists_ended):
             seen = ended.sighting
             assert seen.interrupted and seen.lost, "an evicted job must be interrupted and lost"

@@ -14,10 +14,11 @@ on a scheduler that must be asked for a job's id before it can cancel the job:
                     raise BackendError(f"end-job: {result.stderr}")
 """
 
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import NamedTuple, Protocol, TypeVar
 
 from runnerd.agent.messages import SchedulerProfile
+from runnerd.backends.protocol import BackendError
 from runnerd.config.pools import Pool
 from runnerd.link.machine import Result
 from runnerd.model import Shape, Sighting
@@ -37,6 +38,17 @@ class Command(NamedTuple):
 T = TypeVar("T")
 # Yields commands, is sent the result of each, and returns a T.
 Operation = Generator[Command, Result, T]
+
+
+def drive(operation: Operation[T], answer: Callable[[Command], Result]) -> T:
+    """Return an operation's outcome, if `answer` gives the result of each of its commands."""
+    try:
+        command = next(operation)
+        while True:
+            command = operation.send(answer(command))
+    except StopIteration as finished:
+        outcome: T = finished.value
+        return outcome
 
 
 class Submission(NamedTuple):
@@ -119,3 +131,28 @@ class Dialect(Protocol):
         there, such as its GPUs, and must end when the job does. Its stdin and stdout carry lines of
         text, and need no terminal. Raise `BackendError` if the scheduler has no such command.
         """
+
+
+class BaseDialect:
+    """The defaults of a `Dialect`: one cluster, no launcher, and no way into a running job."""
+
+    profile: SchedulerProfile
+    launcher = ""
+
+    def clusters_of(self, pool: Pool) -> Sequence[str]:
+        return [""]
+
+    def cluster_of(self, handle: str) -> str:
+        return ""
+
+    def enter(self, handle: str, node: str, shape: Shape) -> list[str]:
+        raise no_way_in(self.profile.name, node)
+
+
+def no_way_in(scheduler: str, node: str) -> BackendError:
+    """Return the error for `runnerd shell` on a scheduler that cannot run a command in a job."""
+    return BackendError(
+        f"runnerd has no way into a running job of {scheduler}",
+        code="no-way-in",
+        fix=f"if the site allows it, log in to {node} yourself",
+    )

@@ -44,7 +44,7 @@ def inherited_variables() -> InheritedVariables:
 
     They apply on every machine, whatever its backend, since a plain host may be a login node too.
     """
-    rules = [entry.settings.inherited_variables for entry in registry.TYPES.values()]
+    rules = [settings.inherited_variables for settings in registry.settings_classes().values()]
     return InheritedVariables(
         tuple(prefix for rule in rules for prefix in rule.unset_prefixes),
         tuple(name for rule in rules for name in rule.kept),
