@@ -1,3 +1,4 @@
+import ast
 import json
 import shutil
 import tomllib
@@ -11,7 +12,8 @@ from runnerd.config.load import load
 from runnerd.planner import config_warnings
 
 ROOT = Path(__file__).parents[2] / "examples"
-EXAMPLES = sorted(path.name for path in ROOT.iterdir() if path.is_dir())
+PLUGINS = {path.parent for path in ROOT.glob("*/pyproject.toml")}
+EXAMPLES = sorted(path.name for path in ROOT.iterdir() if path.is_dir() and path not in PLUGINS)
 
 
 @pytest.fixture(params=EXAMPLES)
@@ -43,3 +45,14 @@ def test_every_job_is_served_without_a_note_and_every_pool_is_used(example):
 def test_the_index_lists_it(example):
     assert (example / "README.md").exists()
     assert f"]({example.name})" in (ROOT / "README.md").read_text()
+
+
+def test_example_plugin_is_short_and_imports_only_what_is_public():
+    texts = [path.read_text() for path in (ROOT / "gridengine").rglob("*.py")]
+    assert sum(len(text.splitlines()) for text in texts) < 200
+    imported = set()
+    for node in (node for text in texts for node in ast.walk(ast.parse(text))):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            package = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            imported |= {tuple((package + name.name).split(".")[:2]) for name in node.names}
+    assert {name[1] for name in imported if name[0] == "runnerd"} == {"plugin", "testing"}

@@ -11,7 +11,8 @@ command -v micromamba >/dev/null || fail "install micromamba first: https://mamb
 packages=(slurmctld slurmd slurm-client munge openssh-server openssh-client docker-registry
     docker.io podman runc git iproute2 libicu-dev make python3-venv tcsh uidmap
     systemd systemd-container libpam-systemd dbus dbus-user-session procps sudo tzdata
-    debootstrap user-mode-linux nfs-kernel-server kmod gcc libc6-dev ccache chromium)
+    debootstrap user-mode-linux nfs-kernel-server kmod gcc libc6-dev ccache chromium
+    libjemalloc2)
 if ! dpkg --status "${packages[@]}" >/dev/null 2>&1; then
     # The tests start their own servers, on loopback. The packaged ones would listen everywhere.
     if [[ ! -e /usr/sbin/policy-rc.d ]]; then
@@ -43,6 +44,20 @@ END
     chmod +x "$program.new"
     mv "$program.new" "$program"
 }
+# Unpacked, since installing it would bring a mail server and set up a cluster.
+unpack_gridengine() {
+    local tree=$testbed/gridengine
+    if [[ ! -e $tree/installed ]]; then
+        rm -rf "$tree"
+        install -d -o _apt "$tree/debs"
+        (cd "$tree/debs" && apt-get download -qq gridengine-{common,client,master,exec})
+        for package in "$tree"/debs/*.deb; do dpkg --extract "$package" "$tree"; done
+        rm -r "$tree/debs"
+        touch "$tree/installed"
+    fi
+    # Its master loads a library from there, whatever SGE_ROOT says.
+    [[ -e /usr/lib/gridengine ]] || ln -sfn "$tree/usr/lib/gridengine" /usr/lib/gridengine
+}
 
 umask 022
 mkdir -p "$testbed"
@@ -55,4 +70,5 @@ compress_quickly singularity
 from_conda runner actions-runner
 from_conda python36 python=3.6
 from_conda compose docker-compose
+unpack_gridengine
 wait $tree_installer
