@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from runnerd.agent.relay.detach import lingers
+from runnerd.backends.plugins import loading
 from runnerd.config.pools import Pool
 from runnerd.config.settings import Config
 from runnerd.daemon.sockets import control
@@ -28,6 +29,7 @@ def check(config: Config) -> list[Finding]:
     found += (
         warning(w.key, w.problem, w.fix, w.code) for w in config_warnings.find(config, readable)
     )
+    found += (warning("backends", e.problem, e.fix, "plugin-ignored") for e in loading.ignored())
     found += _check_listeners(config)
     for name, pool in config.pools.items():
         found += _check_pool(name, pool)
@@ -39,7 +41,8 @@ def check(config: Config) -> list[Finding]:
 
 def _check_pool(name: str, pool: Pool) -> Iterator[Finding]:
     for setting, problem, fix in pool.bad_settings:
-        yield failure(f"pools.{name}.{setting}", problem, fix, "bad-setting")
+        if setting != "backend":  # the backend's own section says that, once for all its pools
+            yield failure(f"pools.{name}.{setting}", problem, fix, "bad-setting")
     for setting in ("rerun_preempted", "cancel_after_wait"):
         if getattr(pool, setting):
             text = 'it needs "Actions: write", which cannot be tested without changing a run'
