@@ -2,6 +2,8 @@
 
 import math
 
+import pytest
+
 from runnerd.standin.server import Fault
 from runnerd.store import history
 
@@ -21,13 +23,16 @@ async def test_conclusion_comes_from_the_runner_while_github_is_silent(runnerd, 
     assert jobs_on_record(runnerd) == [("train", "ada", "CI", "failure")]
 
 
-async def test_job_that_ran_while_no_daemon_did_is_filled_in_afterwards(runnerd):
+@pytest.mark.parametrize("remembers_runs", [True, False])
+async def test_job_that_ran_while_no_daemon_did_is_filled_in_afterwards(runnerd, remembers_runs):
     choose, runnerd.world.choose = runnerd.world.choose, lambda runner, jobs: None
     await runnerd.start()
     job = runnerd.queue(name="train")
     job.run.actor = "ada"
     await runnerd.until(lambda: runnerd.states("runners") == ["idle"])
     await runnerd.stop()
+    if not remembers_runs:
+        (runnerd.state_dir / "polling.json").unlink()
     runnerd.world.choose = choose
     runnerd.world.changed()
     await runnerd.until(lambda: job.conclusion)

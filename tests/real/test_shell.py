@@ -21,7 +21,7 @@ IN_IMAGE = "test ! -e /usr/bin/perl"
 # The script hangs until there is a file named go in the workspace.
 HANG = "touch hanging; until [ -e go ]; do sleep 0.1; done"
 HAS_TMP_OF_IMAGE = "test -e /tmp/.of-image"  # under Docker; Apptainer's /tmp always starts empty
-SEES_STEP = "grep -qa 'RUNNER_TRACKING_I[D]' /proc/[0-9]*/environ"
+SEES_STEP = "grep -qas 'RUNNER_TRACKING_I[D]' /proc/[0-9]*/environ"
 
 
 @pytest.fixture(scope="session")

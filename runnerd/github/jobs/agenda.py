@@ -48,8 +48,7 @@ class Agenda:
                 kept = memory.repositories.get(name, poll_memory.Remembered())
                 repository = self._add(poll_memory.recalled(name, kept, now))
                 for run_id in kept.runs:
-                    run = self.follow_run(repository, run_id)
-                    run.has_our_job = run.is_recalled = True
+                    self.follow_run(repository, run_id).has_our_job = True
                     self.put_first(Poll(Subject.JOBS, name, run_id), Lane.OUR_RUNS)
         self._note_count()
         for repository in self.repositories.values():

@@ -185,8 +185,8 @@ class Discovery:
 
     async def _read_jobs(self, repository: FollowedRepository, run: FollowedRun) -> None:
         began, name = clock.now(), repository.name
-        if run.is_recalled and not run.origin:
-            await self._read_recalled(name, run)
+        if run.has_our_job and not run.origin:  # no list has shown it, as after a restart
+            await self._reader.read_actor(name, run.id)
         self._note_origin(run)  # a job that has finished gets its actor only as it is read
         try:
             await self._reader.read_jobs(name, run.id)
@@ -204,13 +204,6 @@ class Discovery:
             has_news = self._unfinished_jobs(run) or run.id in repository.listed_runs  # meanwhile
             if (not present or present.status == "completed") and not has_news:
                 self._agenda.drop_run(repository, run.id)
-
-    async def _read_recalled(self, repository: str, run: FollowedRun) -> None:
-        """Read a run that may have finished while no daemon ran, as its jobs need their actor."""
-        run.is_recalled = False
-        with contextlib.suppress(GitHubError):  # reading its jobs matters more
-            if read := await self._reader.read_run(repository, run.id):
-                run.origin, run.actor = read.origin, read.actor
 
     def _note_origin(self, run: FollowedRun) -> None:
         if run.origin:

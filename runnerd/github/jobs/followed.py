@@ -39,7 +39,6 @@ class FollowedRun:
     workflow: str = ""
     origin: Origin | None = None
     actor: str = ""
-    is_recalled: bool = False  # it is known from the last daemon, and has not been read since
     has_no_job: bool = False  # no unfinished one, as before its first and between two stages
     has_our_job: bool = False  # in any state
     has_our_queued_job: bool = False

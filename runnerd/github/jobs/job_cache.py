@@ -17,6 +17,7 @@ _REQUEUED_AFTER = 60.0
 _KEEP_COMPLETED = 10.0
 _COMPLETED_IDS_KEPT = 10_000
 _JOBS_WITH_DELIVERIES = 1000
+_SPARE_ACTORS = 100  # of the latest runs that have no job here, as their jobs may yet be read
 
 
 class JobCache:
@@ -68,6 +69,10 @@ class JobCache:
 
     def knows_origin(self, run_id: int) -> bool:
         return run_id in self._origins
+
+    def knows_actor(self, run_id: int) -> bool:
+        """Return whether the run has been read. GitHub may have named no actor."""
+        return run_id in self._actors
 
     def note_origin(self, run_id: int, origin: Origin, actor: str = "") -> None:
         """Record where a run's code came from and, if GitHub has said so, who started the run."""
@@ -131,7 +136,10 @@ class JobCache:
             if job.state is JobState.COMPLETED and now > job.changed_at + _KEEP_COMPLETED:
                 self._forget(job)
         for run_id in self._origins.keys() - self._by_run.keys():
-            del self._origins[run_id], self._actors[run_id]
+            del self._origins[run_id]
+        without_jobs = [run_id for run_id in self._actors if run_id not in self._by_run]
+        for run_id in without_jobs[:-_SPARE_ACTORS]:
+            del self._actors[run_id]
 
 
 def _is_news(job: Job, known: Job, read_at: float | None) -> bool:

@@ -1,6 +1,7 @@
 """Reading a run and its jobs into the job cache. The callers decide when."""
 
 import asyncio
+import contextlib
 from collections.abc import Awaitable, Iterable
 from typing import Any, TypeVar
 
@@ -41,6 +42,13 @@ class RunReader:
             finally:
                 self._reading_origins.remove(reading)
             self._cache.note_origin(run_id, run.origin, run.actor)
+
+    async def read_actor(self, repository: str, run_id: int) -> None:
+        """Try to learn who started a run. A finished job gets its actor only as it is read."""
+        if not self._cache.knows_actor(run_id):
+            with contextlib.suppress(GitHubError):  # reading its jobs matters more
+                if run := await self.read_run(repository, run_id):
+                    self._cache.note_origin(run_id, run.origin, run.actor)
 
     async def read_jobs(self, repository: str, run_id: int) -> None:
         """Read a run's jobs, and drop any that GitHub no longer has. Raises GitHubError."""

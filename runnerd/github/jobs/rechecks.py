@@ -101,6 +101,7 @@ class Rechecks:
             await self._flood.wait_until_over()
             try:
                 if self._needs_jobs.pop(key):
+                    await self._reader.read_actor(repository, run_id)
                     await self._reader.read_jobs(repository, run_id)
                 await self._reader.read_origin(repository, run_id)
             except GitHubError as error:
