@@ -14,7 +14,7 @@ from runnerd.standin.server import serving
 from tests import forkserver
 from tests.harness import NO_GOOGLE, REPOSITORY, Gate, Runnerd, install_agent
 from tests.testbed import centre as centres
-from tests.testbed import images, parts, slurm, sshd
+from tests.testbed import htcondor, images, parts, slurm, sshd
 
 REPOSITORIES = [REPOSITORY, "acme/mesh", "labs/fft"]
 
@@ -109,13 +109,13 @@ def no_shortcuts():
 async def runnerd(request, tmp_path, github):
     # Fixtures end in reverse order. The daemon must stop before its cluster is reset, or it would
     # replace the request that the reset cancels, and the next test would find that in the queue.
-    for name in {"cluster", "centre"} & set(request.fixturenames):
+    for name in {"cluster", "centre", "condor"} & set(request.fixturenames):
         request.getfixturevalue(name)
     harness = Runnerd(tmp_path, github)
     if "no_shortcuts" not in request.fixturenames:
         harness.forkserver = request.getfixturevalue("whole_run_forkserver")
         harness.installed_agent = request.getfixturevalue("installed_agent")
-    if {"real_runner", "cluster", "centre"} & set(request.fixturenames):
+    if {"real_runner", "cluster", "centre", "condor"} & set(request.fixturenames):
         harness.poll_interval = "1s"  # these tests are long, and fast polls would cost much CPU
     yield harness
     await harness.close()
@@ -163,6 +163,19 @@ def whole_run_centre(tmp_path_factory):
 def centre(whole_run_centre):
     yield whole_run_centre
     whole_run_centre.reset()
+
+
+@pytest.fixture(scope="module")  # not for the session, as an idle pool keeps using CPU
+def whole_module_condor(tmp_path_factory):
+    directory = tmp_path_factory.mktemp("condor")
+    with htcondor.running(directory, shared=tmp_path_factory.getbasetemp()) as running:
+        yield running
+
+
+@pytest.fixture
+def condor(whole_module_condor):
+    yield whole_module_condor
+    whole_module_condor.reset()
 
 
 @pytest.fixture

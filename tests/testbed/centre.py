@@ -28,10 +28,9 @@ in `SLURM_CONF`, and the accounts and QOSes in `ACCOUNTS` and `QOSES`.
 """
 
 import contextlib
-import getpass
-import os
 
-from tests.testbed import machines, sshd
+from tests.testbed import machines
+from tests.testbed.login import Login
 from tests.testbed.parts import wait_for
 from tests.testbed.slurm import COMMON_CONF, Queue
 
@@ -111,27 +110,7 @@ StorageUser=root
 """
 
 
-class Centre(Queue):
-    def __init__(self, booted, directory):
-        self.machines = booted
-        self.forward = booted.forward
-        self.user = getpass.getuser()
-        self.home = directory / "home"
-        self.ssh_config = None  # in which the login node is `login`
-
-    def _as_user(self, argv):
-        ids = [f"--reuid={os.getuid()}", f"--regid={os.getgid()}", "--init-groups"]
-        return ["setpriv", *ids, "--reset-env", "env", f"--chdir={self.home}", *argv]
-
-    def __call__(self, *argv):
-        return self.machines.run("login", *self._as_user(argv))
-
-    def attempt(self, *argv):
-        return self.machines.attempt("login", *self._as_user(argv))
-
-    def admin(self, script, on="login"):
-        return self.machines.run(on, "bash", "-ec", script)
-
+class Centre(Login, Queue):
     def batch(self, script, *options):
         """Submits a script for `bash -e` from a login shell, and returns its output."""
         file, log = self.home / "batch.sh", self.home / "batch.log"
@@ -146,10 +125,6 @@ class Centre(Queue):
         """The last lines that Slurm's servers logged, on each machine."""
         tail = ("tail", "--lines=30", "/run/slurm.log")
         return "".join(f"{name}:\n{self.machines.attempt(name, *tail)[1]}" for name in ADDRESSES)
-
-    def prologue(self, programs):
-        """A backend's prologue that puts that directory on PATH."""
-        return f"export PATH={programs}:$PATH"
 
     def set_partition(self, name, state):
         self.admin(f"scontrol update PartitionName={name} State={state}")
@@ -173,7 +148,7 @@ def running(directory, shared):
         except AssertionError as error:
             error.add_note(centre.logs())
             raise
-        _start_sshd(centre, directory)
+        centre.start_sshd()
         yield centre
 
 
@@ -182,11 +157,7 @@ def _install(centre):
         centre.machines.write("login", path, text)
     centre.machines.write("login", "/etc/slurm/slurmdbd.conf", _SLURMDBD_CONF, "600")
     centre.machines.write("login", f"{CUDA_HOME}/bin/nvcc", "#!/bin/sh\necho nvcc 12.4\n", "755")
-    centre.home.mkdir()
-    centre.admin(f"""
-        echo '{centre.user}:*:{os.getuid()}:{os.getgid()}::{centre.home}:/bin/bash' >>/etc/passwd
-        echo '{centre.user}:*:{os.getgid()}:' >>/etc/group
-    """)
+    centre.add_user()
     for name in ADDRESSES:
         centre.admin("install -d -o munge /run/munge; runuser -u munge -- munged --force", on=name)
 
@@ -230,10 +201,3 @@ def _start_nodes(centre):
         centre.admin("mkdir /var/spool/slurmd; slurmd -c", on=node)
     wait_for(lambda: centre("sinfo", "--noheader", "--format=%T") == "idle\n", "idle nodes")
     wait_for(lambda: centre.attempt("sbatch", "--test-only", "--wrap=true")[0] == 0, "the accounts")
-
-
-def _start_sshd(centre, directory):
-    server = sshd.Sshd(directory, centre.machines.publish("login", 22))
-    server.write_files("login", "127.0.0.1:22")
-    centre.admin(f"mkdir /run/sshd; /usr/sbin/sshd -f {server.server_config} -E /run/sshd.log")
-    centre.ssh_config = server.config

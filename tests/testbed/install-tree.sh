@@ -7,6 +7,7 @@ tree=$1
 packages=(
     slurmctld slurmd slurm-client munge
     slurmdbd slurm-wlm-mysql-plugin mariadb-server-core mariadb-client-core
+    condor
     lmod openmpi-bin libopenmpi-dev libpmix-dev
     gcc libc6-dev ccache make python3 git
     openssh-server iproute2 procps
