@@ -29,6 +29,8 @@ class Cause(enum.Enum):
     OPERATOR = enum.auto()  # by the agent, after `runnerd cancel`
     ALLOCATION_TIMEOUT = enum.auto()
     PREEMPTED = enum.auto()
+    EVICTED = enum.auto()  # from its node, by a scheduler that does not say why
+    HELD = enum.auto()  # by the scheduler or an operator
     NODE_FAILED = enum.auto()
     MEMORY = enum.auto()
     CANCELLED = enum.auto()  # with the scheduler's own command
@@ -41,6 +43,10 @@ class Notices:
 
     def cause(self) -> Optional[Cause]:
         """Return why the allocation is being ended, or None if it is not. It must be quick."""
+        return None
+
+    def ask_for_cause(self) -> Optional[Cause]:
+        """Ask the scheduler, once the agent has been signalled. It may take up to two seconds."""
         return None
 
     def close(self) -> None:

@@ -336,7 +336,7 @@ class _Follower:
     def _find_cause(self) -> Cause:
         if self._cause is not Cause.UNKNOWN:
             return self._cause
-        cause = self._notices.cause() or Cause.UNKNOWN
+        cause = self._notices.cause() or self._notices.ask_for_cause() or Cause.UNKNOWN
         # Some schedulers cancel a whole job when the kernel has killed one of its processes.
         was_killed = (
             self._killed_at is not None and time.monotonic() < self._killed_at + _RECENT_KILL

@@ -199,10 +199,14 @@ class Wording:
 
 
 _NOT_ITS_FAULT = "That is no fault of the job's."
-_LOSSES = (Cause.PREEMPTED, Cause.NODE_FAILED, Cause.SHUTDOWN)
+_LOSSES = (Cause.PREEMPTED, Cause.EVICTED, Cause.NODE_FAILED, Cause.SHUTDOWN)
 _WHY = {
     Cause.PREEMPTED: "{} preempted this job, to give its hardware to work of a higher priority. "
     + _NOT_ITS_FAULT,
+    Cause.EVICTED: "{} evicted this job, as it does when its node is needed for other work or is "
+    "shut down. " + _NOT_ITS_FAULT,
+    Cause.HELD: "{} or an operator put this job on hold, which ends it. A maintainer finds the "
+    "reason with `runnerd logs`.",
     Cause.NODE_FAILED: "{} ended this job because one of its nodes failed. " + _NOT_ITS_FAULT,
     Cause.SHUTDOWN: "this job's machine is shutting down, or an operator has stopped the job. "
     + _NOT_ITS_FAULT,

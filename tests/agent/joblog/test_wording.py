@@ -25,7 +25,7 @@ def wording(gpus=(), other_nodes=(), **terms):
 @pytest.mark.parametrize("reruns", [0, 2])
 def test_rerun_is_promised_only_for_lost_hardware_in_a_pool_that_reruns(cause, reruns):
     text = wording(reruns=reruns).ending(cause, USAGE)
-    is_loss = cause in (Cause.PREEMPTED, Cause.NODE_FAILED, Cause.SHUTDOWN)
+    is_loss = cause in (Cause.PREEMPTED, Cause.EVICTED, Cause.NODE_FAILED, Cause.SHUTDOWN)
     assert text.startswith("::error::runnerd: ")
     assert ("will ask GitHub to re-run it" in text) == (is_loss and reruns > 0)
     is_open = reruns > 0 and (is_loss or cause is Cause.UNKNOWN)
