@@ -6,11 +6,12 @@ A scheduler needs a line here only if its profile names an `extension`.
 from typing import Dict, Type
 
 from . import messages
+from .htcondor.extension import HTCondor
 from .scheduler import Scheduler
 from .slurm.extension import Slurm
 from .slurm.profile import PROFILE as SLURM_PROFILE
 
-_EXTENSIONS: Dict[str, Type[Scheduler]] = {"slurm": Slurm}
+_EXTENSIONS: Dict[str, Type[Scheduler]] = {"slurm": Slurm, "htcondor": HTCondor}
 
 # Used where no profile is given. Daemons wrote specs without one while Slurm was the only
 # scheduler. A plain host has none either, yet it may be a login node, whose jobs can submit to

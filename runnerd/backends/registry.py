@@ -66,6 +66,12 @@ TYPES = {
         is_scheduler=True,
         has_interview=True,
     ),
+    "htcondor": BackendType(
+        "runnerd.backends.htcondor",
+        "runnerd.config.htcondor.settings:HTCondorBackend",
+        is_scheduler=True,
+        has_interview=True,
+    ),
     "hosts": BackendType("runnerd.backends.hosts", "runnerd.config.backends.hosts:HostsBackend"),
     "tpu": BackendType("runnerd.backends.tpu", "runnerd.config.backends.tpu:TpuBackend"),
 }

@@ -47,6 +47,17 @@ def test_only_slurms_own_code_and_the_registries_name_slurm():
     assert found == POOL_TABLE
 
 
+def test_only_htcondors_own_code_and_the_registries_name_htcondor():
+    allowed = (*REGISTRIES, *POOL_TABLE)
+    found = [
+        name
+        for name, tree in MODULES.items()
+        if "/htcondor/" not in name and name not in allowed
+        if any("condor" in word.lower() for word in words_in_code(tree))
+    ]
+    assert found == []
+
+
 @pytest.mark.parametrize(
     ("code", "names_slurm"),
     [

@@ -23,8 +23,8 @@ def narrow(wanted: str, leased: str) -> str:
     for entry in _entries(wanted):
         if entry.isdecimal() and int(entry[:9]) < len(available):
             matches = [available[int(entry[:9])]]
-        elif entry.startswith(("GPU-", "MIG-")):  # a UUID may be abbreviated
-            matches = [gpu for gpu in available if gpu.startswith(entry)]
+        elif entry.startswith(("GPU-", "MIG-")):  # either UUID may be abbreviated
+            matches = [gpu for gpu in available if _is_same_uuid(gpu, entry)]
         else:
             matches = [gpu for gpu in available if gpu == entry]
         if len(matches) != 1 or matches[0] in chosen:
@@ -62,6 +62,10 @@ def for_container(wanted: Dict[str, str], leased: Dict[str, str]) -> Dict[str, s
                 result = "no GPU" if name in chosen else "all of the job's GPUs"
                 _warn(name, wanted[name], "the container gets " + result)
     return chosen
+
+
+def _is_same_uuid(gpu: str, entry: str) -> bool:
+    return gpu.startswith(entry) or (gpu.startswith(("GPU-", "MIG-")) and entry.startswith(gpu))
 
 
 def _entries(text: str) -> List[str]:
