@@ -190,7 +190,8 @@ def test_reference_has_every_key():
     keys = {
         field.validation_alias or key
         for section in [settings.Config, *sections(fields.Section)]
-        if section.__module__.startswith("runnerd.")  # other tests make sections of their own
+        # Other tests make sections of their own, and have runnerd make some for their plug-ins.
+        if section.__module__.startswith("runnerd.") and "plugins" not in section.__module__
         for key, field in section.model_fields.items()
     }
     documented = set(re.findall(r"(?m)^\| `(\w+)`", text)) | set(re.findall(r"## `\[(\w+)", text))

@@ -32,6 +32,7 @@ _QUICK_LOOK = 0.02  # while waiting for a step to begin or to end
 _REMAKE_TIMEOUT = 2  # for a step that cannot be held to make the workspace anew by itself
 _START_TIMEOUT = 1  # for the thread to find the job, before its first step
 _SIGNAL_GRACE = 0.05  # after a step's end, in case it got a signal just before the agent
+_MAX_STEP_VARIABLES = 1 << 20  # characters, so that a job cannot fill the agent's memory
 _ENDING_TIMEOUT = 2  # for a step to write into, if the job is between two
 # After an ending, so that the worker sees its own signal before the step's end. Otherwise it could
 # start an `if: always()` step.
@@ -262,7 +263,10 @@ class _Follower:
     def _note_variables(self) -> None:
         if self._spec.hold_failed_allocation:
             for pid in self._job.steps():
-                self.step_variables.update(variables_if_in_job(pid, self._setting))
+                latest = variables_if_in_job(pid, self._setting)
+                merged = {**self.step_variables, **latest}
+                size = sum(len(name) + len(value) for name, value in merged.items())
+                self.step_variables = merged if size <= _MAX_STEP_VARIABLES else latest
 
     def _see_step_off(self, held: step_pipes.HeldStep) -> None:
         """Let a step go that has closed its stdout, unless the whole job is being ended."""
