@@ -132,7 +132,8 @@ class SchedulerProfile(NamedTuple):
     """What an agent has to know about the batch scheduler that started it.
 
     Each `_variable` is the name of an environment variable that the scheduler sets, or empty if it
-    has no such variable. `slurm/profile.py` is an example.
+    has no such variable. `slurm/profile.py` is an example. If a scheduler has no variable for GPUs
+    and sets none of the vendors', the agent chooses them itself; see `gpus/choice.py`.
     """
 
     name: str = ""  # as users read it; if it is empty, the agent uses `schedulers.DEFAULT`

@@ -5,7 +5,7 @@ from typing import Dict, List
 
 from .. import messages
 from ..messages import Gpu
-from . import discovery, grant
+from . import choice, discovery, grant
 from .fitness import Unfit, require_health
 from .vendors import VARIABLES
 
@@ -13,12 +13,16 @@ _locks: List[socket.socket] = []  # held until `give_up`, or until the agent exi
 
 
 def probe(spec: messages.Spec) -> List[Gpu]:
-    """Return the job's GPUs, once they are known to work. On a plain host, lock them too.
+    """Return the job's GPUs, once they are known to work. Lock them, unless a scheduler chose.
 
     Raises Unfit if the hardware is at fault, and OSError if the request to the scheduler is.
     """
     if not spec.gpus:
         return []
+    if choice.is_left_to_agent(spec):
+        chosen, locks = choice.take(spec)
+        _locks.extend(locks)
+        return chosen
     if not spec.lease:
         return grant.find(spec)
     readings = discovery.read_tools(
@@ -56,14 +60,14 @@ def give_up() -> None:
 def environment(spec: messages.Spec, leased: List[Gpu]) -> Dict[str, str]:
     """Return the variables that name the job's GPUs.
 
-    RUNNERD_GPUS names them as the vendor's tool does. The vendors' own variables are set only on a
-    plain host, since a scheduler has set them already.
+    RUNNERD_GPUS names them as the vendor's tool does. The vendors' own variables are set unless a
+    scheduler has set them already.
     """
     if not leased:
         return dict.fromkeys(VARIABLES.values(), "") if spec.hide_gpus else {}
     env = {"RUNNERD_GPUS": ",".join(g.id if g.vendor == "nvidia" else g.number for g in leased)}
     for vendor, name in VARIABLES.items():
         selectors = [gpu.selector for gpu in leased if gpu.vendor == vendor]
-        if spec.lease and selectors:
+        if selectors and (spec.lease or choice.is_left_to_agent(spec)):
             env[name] = ",".join(selectors)
     return env
