@@ -7,11 +7,12 @@ from typing import Dict, Type
 
 from . import messages
 from .htcondor.extension import HTCondor
+from .pbs.extension import Pbs
 from .scheduler import Scheduler
 from .slurm.extension import Slurm
 from .slurm.profile import PROFILE as SLURM_PROFILE
 
-_EXTENSIONS: Dict[str, Type[Scheduler]] = {"slurm": Slurm, "htcondor": HTCondor}
+_EXTENSIONS: Dict[str, Type[Scheduler]] = {"slurm": Slurm, "htcondor": HTCondor, "pbs": Pbs}
 
 # Used where no profile is given. Daemons wrote specs without one while Slurm was the only
 # scheduler. A plain host has none either, yet it may be a login node, whose jobs can submit to

@@ -11,7 +11,7 @@ from typing import Callable, List
 
 from .. import errors, messages, schedulers
 from ..caches import places
-from ..gpus import lease
+from ..gpus import choice, lease
 from ..gpus.fitness import Unfit
 from ..job import node_checks, owners, temporary
 from ..mailbox import path_of, scratch_path
@@ -52,6 +52,8 @@ def main(action: str, agents_node: str, agents_host: str) -> None:
 def _check(spec: messages.Spec) -> List[messages.Gpu]:
     """Test that the job's tasks could run here, and return the node's GPUs."""
     temporary.remove_abandoned()
+    if spec.gpus and choice.is_left_to_agent(spec):
+        choice.require_whole_node(spec)
     gpus = lease.probe(spec)
     has_confined_tasks = schedulers.for_spec(spec).launches_in_container(spec)
     if has_confined_tasks or not spec.container.engine:
@@ -71,7 +73,10 @@ def _prepare(setting: messages.Setting) -> None:
 
 
 def _clean(setting: messages.Setting) -> None:
-    survivors = processes.kill_all(lambda: processes.tagged(setting.spec.allocation))
+    spec, scheduler = setting.spec, schedulers.for_spec(setting.spec)
+    survivors = processes.kill_all(
+        lambda: sorted({*processes.tagged(spec.allocation), *scheduler.launched_processes()})
+    )
     if setting.slot:
         with contextlib.suppress(FileNotFoundError):  # the nodes may share a temporary directory
             temporary.remove_link(setting)

@@ -1,0 +1,56 @@
+"""Reading the records that `qstat -f` and `pbsnodes` print, and how a job's record says it ended.
+
+This reads their text form. Their JSON is invalid in many versions if a job's variables have a
+backslash or a number such as 007, and one such job would hide all the others.
+"""
+
+import re
+from typing import Dict, Optional
+
+from ..scheduler import Cause
+
+Record = Dict[str, str]  # by attribute, such as "job_state" or "Resource_List.ncpus"
+
+# The line that starts a record, and names it.
+JOB, QUEUE, SERVER, NODE = r"Job Id: (\S+)", r"Queue: (\S+)", r"Server: (\S+)", r"(\w\S*)"
+
+_ATTRIBUTE = re.compile(r" {4,5}([\w.-]+) = (.*)")
+# PBS gives a job a negative Exit_status if it has ended the job itself.
+_CAUSES = {
+    "-4": Cause.NODE_FAILED,  # its first node was restarted
+    "-14": Cause.NODE_FAILED,  # another of its nodes was lost
+    "-20": Cause.NODE_FAILED,  # its first node was lost
+    "-26": Cause.MEMORY,  # vmem
+    "-27": Cause.MEMORY,
+    "-29": Cause.ALLOCATION_TIMEOUT,
+}
+
+
+def parse(text: str, heading: str) -> Dict[str, Record]:
+    """Return the records by name. Other lines, such as a site's banner, are skipped."""
+    records: Dict[str, Record] = {}
+    record: Record = {}
+    # A tab continues a long value.
+    for line in text.replace("\n\t", "").split("\n"):
+        start, attribute = re.fullmatch(heading, line), _ATTRIBUTE.fullmatch(line)
+        if start:
+            record = records.setdefault(start.group(1), {})
+        elif attribute:  # the first counts, as a variable's value may have lines that look alike
+            record.setdefault(attribute.group(1), attribute.group(2))
+    return {name: record for name, record in records.items() if record}
+
+
+def deleted_by(job: Record) -> str:
+    """Return the user who has deleted a running job, or "" if that is not known."""
+    found = re.search(r" and terminated by ([^@\s]+)", job.get("comment", ""))
+    return found.group(1) if found else ""
+
+
+def cause_of(job: Record) -> Optional[Cause]:
+    """Return why PBS has ended a job, or is ending it. None is for any other job."""
+    if deleted_by(job) == "Scheduler":  # the name under which PBS's own scheduler acts
+        return Cause.PREEMPTED
+    if job.get("Exit_status", "") in _CAUSES:
+        return _CAUSES[job["Exit_status"]]
+    is_deleted = deleted_by(job) or job.get("substate") == "91"
+    return Cause.CANCELLED if is_deleted else None
