@@ -1,11 +1,15 @@
 """The batch scheduler that an agent runs under, as the rest of the agent sees it."""
 
+import contextlib
 import enum
 import os
 import re
-from typing import Dict, List, Mapping, NamedTuple, Optional
+import stat
+from typing import Callable, Dict, List, Mapping, NamedTuple, Optional
 
 from . import messages
+
+_NOTICES_TAIL = 16384
 
 
 class Printed(NamedTuple):
@@ -51,6 +55,32 @@ class Notices:
 
     def close(self) -> None:
         """Stop listening."""
+
+
+class WrittenNotices(Notices):
+    """Reads what is written from now on to one of this process's descriptors, if that is a file."""
+
+    def __init__(self, descriptor: int, parse: Callable[[str], Optional[Cause]]) -> None:
+        self._parse = parse
+        self._file: Optional[int] = None
+        self._start = 0
+        with contextlib.suppress(OSError):
+            if stat.S_ISREG(os.fstat(descriptor).st_mode):
+                # Not by its name: a scheduler goes on writing to a file that a purge has deleted.
+                self._file = os.open("/proc/self/fd/{}".format(descriptor), os.O_RDONLY)
+                self._start = os.fstat(self._file).st_size
+
+    def cause(self) -> Optional[Cause]:
+        if self._file is not None:
+            with contextlib.suppress(OSError):
+                start = max(self._start, os.fstat(self._file).st_size - _NOTICES_TAIL)
+                tail = os.pread(self._file, _NOTICES_TAIL, start)
+                return self._parse(tail.decode(errors="replace"))
+        return None
+
+    def close(self) -> None:
+        if self._file is not None:
+            os.close(self._file)
 
 
 class TaskLauncher:
@@ -108,6 +138,9 @@ class Scheduler:
     def cancel_submissions(self, directory: str) -> None:
         """Cancel the batch jobs recorded in `directory`, and remove it. May raise OSError."""
 
+    def attach_session(self, spec: messages.Spec, pid: int) -> None:
+        """Make the scheduler count a runner, which has a session of its own, as the job's."""
+
     def granted(self, spec: messages.Spec) -> Granted:
         return Granted()
 
@@ -140,6 +173,10 @@ class Scheduler:
     def advice_on_nodes(self, spec: messages.Spec) -> str:
         """Return what the log of a job with several nodes must say about reaching them, or ""."""
         return ""
+
+    def launched_processes(self) -> List[int]:
+        """Return the job's tasks on this node, if they do not inherit the job's variables."""
+        return []
 
     def end_launched_tasks(self, is_allocation_ending: bool = False) -> bool:
         """Kill what a job started in this allocation with the scheduler's parallel launcher.

@@ -72,6 +72,12 @@ TYPES = {
         is_scheduler=True,
         has_interview=True,
     ),
+    "pbs": BackendType(
+        "runnerd.backends.pbs",
+        "runnerd.config.pbs.settings:PbsBackend",
+        is_scheduler=True,
+        has_interview=True,
+    ),
     "hosts": BackendType("runnerd.backends.hosts", "runnerd.config.backends.hosts:HostsBackend"),
     "tpu": BackendType("runnerd.backends.tpu", "runnerd.config.backends.tpu:TpuBackend"),
 }

@@ -36,6 +36,7 @@ from runnerd.config.fields import (
 from runnerd.config.forks import AllForks, ApprovedForks, Logins
 from runnerd.config.github import ScopeName
 from runnerd.config.htcondor.options import HTCondorOptions
+from runnerd.config.pbs.options import PbsOptions
 from runnerd.config.schedule import Window
 from runnerd.config.sizes import Limits, Size
 from runnerd.config.slurm.options import SlurmOptions
@@ -120,6 +121,7 @@ class Pool(Section):  # type: ignore[no-redef]  # two of its fields read one key
     # `config/plugins.py` adds those of plug-ins.
     slurm: SlurmOptions = SlurmOptions()
     htcondor: HTCondorOptions = HTCondorOptions()
+    pbs: PbsOptions = PbsOptions()
     tpu: TpuOptions | None = None
     container: Container | None = None
     job_containers: JobContainers | None = None

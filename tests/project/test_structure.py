@@ -74,6 +74,13 @@ def test_search_for_slurm_sees_names_and_strings(code, names_slurm):
     assert bool(slurm_words(ast.parse(code))) == names_slurm
 
 
+def test_only_pbss_own_code_and_the_registries_name_pbs():
+    word = re.compile(r"pbs|(?<![a-z])(qsub|qstat|qselect|qdel)(?![a-z])", re.IGNORECASE)
+    naming = {name for name, tree in MODULES.items() if any(map(word.search, words_in_code(tree)))}
+    naming.discard("config/slurm/args.py")  # sbatch has --ignore-pbs
+    assert {name for name in naming if "/pbs/" not in name} == {*REGISTRIES, *POOL_TABLE}
+
+
 def questions_about_type(tree):
     """Return the code that asks which type a backend is, where it should ask for a trait."""
     classes = {entry.settings.__name__ for entry in registry.TYPES.values()}

@@ -102,6 +102,7 @@ class Runner:
         self.pid = self._process.pid
         # Only this agent can check a job, so the runner must not outlive it while it has none.
         self._tether = processes.Tether(self.pid)
+        schedulers.for_spec(spec).attach_session(spec, self.pid)
 
     @property
     def version(self) -> str:

@@ -7,15 +7,11 @@ Slurm writes the notice just before it sends SIGTERM:
 That needs no call to the controller, which would show only COMPLETING until the agent has exited.
 """
 
-import contextlib
-import os
 import re
-import stat
 from typing import Optional
 
-from ..scheduler import Cause, Notices
+from ..scheduler import Cause, WrittenNotices
 
-_TAIL = 16384
 # The agent's own lines start with a digit, and may quote the name of a workflow's job.
 _LINE = re.compile(r"(?m)^(?:slurmstepd|\[|error: ).*")
 _ENDED = re.compile(r"\*\*\* JOB [0-9]+ ON \S+ (CANCELLED|FAILED)(.*)")
@@ -28,28 +24,9 @@ _CAUSES = {
 }
 
 
-class StderrNotices(Notices):
-    """Reads what is written to this process's stderr from now on, if that is a file."""
-
+class StderrNotices(WrittenNotices):
     def __init__(self) -> None:
-        self._file: Optional[int] = None
-        self._start = 0
-        with contextlib.suppress(OSError):
-            if stat.S_ISREG(os.fstat(2).st_mode):
-                # Not by its name: Slurm goes on writing to the file even if a purge deletes it.
-                self._file = os.open("/proc/self/fd/2", os.O_RDONLY)
-                self._start = os.fstat(self._file).st_size
-
-    def cause(self) -> Optional[Cause]:
-        if self._file is not None:
-            with contextlib.suppress(OSError):
-                start = max(self._start, os.fstat(self._file).st_size - _TAIL)
-                return parse(os.pread(self._file, _TAIL, start).decode(errors="replace"))
-        return None
-
-    def close(self) -> None:
-        if self._file is not None:
-            os.close(self._file)
+        super().__init__(2, parse)
 
 
 def parse(text: str) -> Optional[Cause]:
