@@ -8,6 +8,7 @@ import pytest
 
 from tests.harness import LOCAL_POOL, Gate
 from tests.testbed import gridengine
+from tests.testbed.gpu_tools import NvidiaSmi
 from tests.testbed.parts import run
 
 EXAMPLE = Path(__file__).parents[2] / "examples/gridengine"
@@ -52,11 +53,14 @@ async def test_jobs_run_on_it_and_outlive_a_time_in_which_it_is_broken(
     runnerd.poll_interval = "1s"
     pool = {"backend": "grid", "labels": "grid", "allow_unconfined": True, "gpus": 1, "cpus": 2}
     pool |= {"gridengine": {"queue": "all.q"}, "hooks": {"after": f"echo >>{tmp_path}/after"}}
+    smi = NvidiaSmi(tmp_path / "tools", 4)
+    prologue = f"export PATH={smi.directory}:$PATH"
     await runnerd.start(
-        backends={"grid": {"type": "gridengine", "poll_interval": "1s"}},
+        backends={"grid": {"type": "gridengine", "poll_interval": "1s", "prologue": prologue}},
         pools={"grid": pool, "also": pool | {"labels": "also"}, "box": LOCAL_POOL},
     )
-    first = runnerd.queue('echo "slots=$NSLOTS job=$JOB_ID"', gate.step, labels=["grid"])
+    show = 'echo "slots=$NSLOTS job=$JOB_ID gpus=[$CUDA_VISIBLE_DEVICES]"'
+    first = runnerd.queue(show, gate.step, labels=["grid"])
     await runnerd.until(gate.reached)
     (handle,) = grid.jobs()
     status, _, errors = await runnerd.command("shell", handle)
@@ -84,7 +88,8 @@ async def test_jobs_run_on_it_and_outlive_a_time_in_which_it_is_broken(
     assert (await runnerd.command("reload"))[0] == 0
     gate.open()
     await runnerd.until(lambda: first.conclusion and second_gate.reached())
-    assert first.conclusion == "success" and f"slots=2 job={handle}" in first.log
+    assert first.conclusion == "success"
+    assert any(f"slots=2 job={handle} gpus=[{gpu}]" in first.log for gpu in smi.ids)
 
     # The agent is warned of a qdel, so it can end its job and run the hook.
     grid("qdel", max(grid.jobs(), key=int))

@@ -22,6 +22,7 @@ wait $! || wait $!
 
 
 class GridEngine(plugin.BaseDialect):
+    # Grid Engine only counts GPUs. With no variable for them here, the agent chooses free ones.
     profile = plugin.SchedulerProfile(
         name="Grid Engine",
         node_variable="HOSTNAME",

@@ -24,6 +24,3 @@ class Options(plugin.BatchOptions):
     # Not h_vmem, which limits address space: GitHub's runner reserves far more than it uses.
     memory_resource: Word = "mem_free"
     args: Several[Text] = ()  # more words for qsub
-
-    def names_granted_gpus(self, shape: plugin.Shape) -> bool:
-        return False  # Grid Engine only counts GPUs, and sets no variable that names a job's own
