@@ -15,10 +15,11 @@ node. So the relay writes the daemon's `messages` there as files, and passes the
 
     daemon <-- SSH or a pipe --> relay <-- files in the mailbox --> agent --> runner --> job
 
-`job/` has one runner's life, `gpus/`, `containers/` and `nodes/` provide what its job runs on, and
-`system/` wraps Linux. `scheduler.py` is all that they know of a batch scheduler. `joblog/` adds
-lines to a job's log. `tunnel/` lets a node with no route out reach GitHub through the login node.
-`shell/` is the far end of `runnerd shell`.
+`job/` has one runner's life. `gpus/`, `containers/`, `caches/` and `nodes/` provide what its job
+runs on, and `system/` wraps Linux. `scheduler.py` is all that they know of a batch scheduler, and
+`slurm/`, `pbs/` and `htcondor/` implement it. `joblog/` adds lines to a job's log. `tunnel/` lets
+a node with no route out reach GitHub through the login node. `shell/` is the far end of
+`runnerd shell`.
 
 Nothing has to be installed on those machines. The daemon sends this package as source, and
 `bundle.py` stores it in work_dir under another name. So it must run on Python 3.6 with the standard

@@ -80,7 +80,7 @@ def _root(
         bool, typer.Option("--version", callback=_show_version, help="Show the version.")
     ] = False,
 ) -> None:
-    """One-job GitHub Actions runners on Slurm clusters, GPU boxes and Cloud TPUs.
+    """One-job GitHub Actions runners on batch clusters, GPU boxes and Cloud TPUs.
 
     To get started, run these in turn: runnerd init, runnerd check --launch, runnerd run.
     """

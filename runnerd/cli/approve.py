@@ -24,7 +24,7 @@ def approve(
         bool, typer.Option("--revoke", help="Take back what this command has approved.")
     ] = False,
 ) -> None:
-    """Let the commit of a fork's run use the pools with allow_forks = "approved"."""
+    """Approve the commit of a fork's run. It may then use pools with allow_forks = "approved"."""
 
     async def without_daemon(settings: "Config", store: "Store") -> dict[str, Any]:
         import contextlib

@@ -37,7 +37,7 @@ def cleanup(
         ),
     ] = False,
 ) -> None:
-    """End the allocations and runners that have no job, when no daemon is running."""
+    """Give back what a stopped daemon left. Running jobs go on."""
     if caches and (now or take_over):
         fail("--caches ends nothing, so it takes neither --now nor --take-over; run them apart")
     settings = load_config(config)

@@ -88,8 +88,8 @@ def init(
             "|".join([*_SCHEDULERS, "hosts", "local"]),
         ),
     ] = None,
-    partition: Annotated[str | None, _option("The cluster's partition for jobs.", "NAME")] = None,
-    account: Annotated[str | None, _option("The cluster account to charge.", "NAME")] = None,
+    partition: Annotated[str | None, _option("The partition or queue for jobs.", "NAME")] = None,
+    account: Annotated[str | None, _option("The account or project to charge.", "NAME")] = None,
     gpus: Annotated[
         int | None, _option("GPUs for each job. Default: 1, if there are any.", "N")
     ] = None,
@@ -154,7 +154,7 @@ def init(
     ] = None,
     backend_name: Annotated[str | None, _option("The new backend's name.", "NAME")] = None,
 ) -> None:
-    """Ask a few questions, and write a first config or add a pool to one."""
+    """Ask a few questions, and write a config or add a pool to one."""
     if (app_id is None) != (private_key_file is None):
         raise ConfigError("an App needs both --app-id and --private-key-file")
     if sum(map(bool, (token_file, token_stdin, private_key_file))) > 1:

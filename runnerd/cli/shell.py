@@ -35,7 +35,7 @@ def shell(
     ] = None,
     config: ConfigOption = None,
 ) -> None:
-    """Open a shell where a job runs: on its node, in its container and workspace, with its GPUs."""
+    """Open a shell where a job runs. It has the job's node, container, workspace and GPUs."""
     import asyncio
 
     from runnerd import backends

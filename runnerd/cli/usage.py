@@ -86,7 +86,7 @@ def usage(
         ),
     ] = None,
 ) -> None:
-    """Show jobs, their outcomes and waits, and the hours of GPUs, CPUs and TPUs that they cost."""
+    """Report jobs, outcomes, waits, and hours of GPUs, CPUs and TPUs."""
     if as_json + as_csv + (html is not None) > 1:
         fail("give only one of --json, --csv and --html", 2)
     began, ended = _parse_period(since, until, by)

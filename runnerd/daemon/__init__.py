@@ -8,5 +8,5 @@ decides anything: that is all in `runnerd.planner`, where it can be tested witho
 Around that loop, `process` handles signals and reloads, `service` runs the tasks of one config,
 `sockets/` answers commands, webhooks and metrics, and `logging/` writes the logs. `contributors/`
 follows the approval of forks, and tells GitHub why jobs wait. `notifying/` sends messages to the
-operator.
+operator, and `cancel/` takes the orders of `runnerd cancel`.
 """

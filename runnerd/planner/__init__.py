@@ -10,8 +10,9 @@ test needs only a snapshot. The daemon calls it whenever anything has changed. E
 4. starts the agents of VMs that have booted and are still wanted.
 
 The decisions between passes are here too. `lifecycle` says what each event does to the records,
-`retries` how long a failure holds things back, `reruns` which lost jobs are re-run, and
-`contributors` which forks may run and what GitHub shows of a wait.
+`retries` how long a failure holds things back, `reruns` which lost jobs are re-run,
+`contributors` which forks may run and what GitHub shows of a wait, and `notifications` what the
+operator is told.
 """
 
 from runnerd.model import AllocationState, Release, StartAgent

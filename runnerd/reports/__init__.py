@@ -1,7 +1,7 @@
 """What runnerd tells its operator: status, what needs attention, metrics, usage and logs.
 
-Each report is worked out here as plain data, and `cli/render/` or an HTTP handler only shows it. So
-the text, the JSON and the metrics cannot disagree.
+Each report is worked out here as plain data, and `cli/render/`, `web/` or an HTTP handler only
+shows it. So the text, the JSON and the metrics cannot disagree.
 
 The daemon builds its status from the planner's snapshot and last plan (`status`), in the form that
 `status_types` describes. `attention` and `metrics` need nothing but such a status, so `attention`
