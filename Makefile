@@ -9,7 +9,7 @@ RUNNER := $(wildcard $(TESTBED)/runner/lib/actions-runner)
 .PHONY: demo test bench lint check-install testbed
 
 # With the testbed installed, the demo uses GitHub's real runner.
-demo: $(VENV)/installed
+demo: $(BIN)/runnerd
 	$(BIN)/runnerd demo $(if $(RUNNER),--runner-dir $(RUNNER))
 
 test: $(VENV)/installed
@@ -38,6 +38,10 @@ testbed:
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "runnerd needs Python 3.11 or later; name one, as in: make PYTHON=python3.12 $(MAKECMDGOALS)")'
 	$(PYTHON) -m venv $(VENV)
+
+# Without the tools for development, which would make a first `make demo` much slower.
+$(BIN)/runnerd: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable .
 
 $(VENV)/installed: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable '.[dev]'

@@ -179,4 +179,6 @@ def _advice(config: Config, name: str, verdict: messages.Verdict) -> tuple[str, 
             "make sure that its args suit the node, and that its image has bash",
         )
     fix = "choose an image with bash, glibc, libstdc++, OpenSSL and CA certificates"
+    if verdict.topic == messages.TOPIC_IMAGE:  # the engine itself may have failed, on any image
+        fix = f"if the node lacks a program, add that in the backend's prologue; otherwise {fix}"
     return "pool.container.image", fix

@@ -71,6 +71,12 @@ def test_verdict_names_the_key_to_change(pool, topic, outcome, level, key):
     assert bool(finding.fix) == (level is not OK)
 
 
+def test_container_that_does_not_start_may_be_the_nodes_fault():
+    words = 'bash does not start: exec: "unsquashfs": executable file not found in $PATH'
+    [finding] = last_report("boxed", verdicts=[Verdict(messages.TOPIC_IMAGE, FAILED, words)])
+    assert "prologue" in finding.fix
+
+
 def test_defect_of_a_directory_comes_first_and_blames_work_dir_if_its_own_key_is_unset():
     code, topic = filesystems.NOEXEC, messages.TOPIC_DIRECTORY
     found = last_report(
