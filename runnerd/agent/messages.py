@@ -132,8 +132,7 @@ class SchedulerProfile(NamedTuple):
     """What an agent has to know about the batch scheduler that started it.
 
     Each `_variable` is the name of an environment variable that the scheduler sets, or empty if it
-    has no such variable. `slurm/profile.py` is an example. If a scheduler has no variable for GPUs
-    and sets none of the vendors', the agent chooses them itself; see `gpus/choice.py`.
+    has no such variable. `slurm/profile.py` is an example.
     """
 
     name: str = ""  # as users read it; if it is empty, the agent uses `schedulers.DEFAULT`
@@ -148,6 +147,9 @@ class SchedulerProfile(NamedTuple):
     container_variables: str = ""
     gpu_request_fix: str = ""  # the advice to give if too few GPUs were granted
     extension: str = ""  # a key in `schedulers.py`, if the scheduler needs code on the node
+    # The scheduler counts a node's GPUs, but assigns none. So the agent chooses them, unless the
+    # site has set a vendor's variable. See `gpus/choice.py`.
+    only_counts_gpus: bool = False
 
 
 class Spec(NamedTuple):

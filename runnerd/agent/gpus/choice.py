@@ -9,7 +9,7 @@ import os
 import socket
 from typing import List, Tuple
 
-from .. import messages, schedulers
+from .. import messages
 from ..errors import SettingError
 from ..messages import Gpu
 from . import discovery
@@ -21,18 +21,27 @@ _IDLE_MIB = 512  # an idle GPU still has some of its memory in use
 
 def is_left_to_agent(spec: messages.Spec) -> bool:
     """Return whether neither the daemon nor the scheduler has chosen the allocation's GPUs."""
-    profile = schedulers.for_spec(spec).profile
-    # A scheduler that has such a variable, and has not set it, has granted no GPU.
-    has_variable = profile.gpu_ids_variable or profile.gpu_count_variable
-    return not (spec.lease or has_variable or any(v in os.environ for v in VARIABLES.values()))
+    site_has_chosen = any(name in os.environ for name in VARIABLES.values())
+    return spec.scheduler.only_counts_gpus and not (spec.lease or site_has_chosen)
 
 
 def take(spec: messages.Spec) -> Tuple[List[Gpu], List[socket.socket]]:
     """Lock as many free GPUs as the job needs, and return them and their locks.
 
-    Raises Unfit if the node has too few, and SettingError if they cannot be listed.
+    Raises Unfit if the node has too few, and SettingError if they cannot be listed, or if a job of
+    several nodes has not asked for all of them.
     """
     gpus = _all_gpus(spec)
+    # On the job's other nodes, no process stays to hold a lock, and no variable names the choice.
+    if spec.nodes > 1 and len(gpus) > spec.gpus:
+        raise SettingError(
+            "{} does not say which of the node's {} GPUs are the job's".format(
+                spec.scheduler.name, len(gpus)
+            ),
+            code="gpus-not-named",
+            key="pool.gpus",
+            fix="ask for all of a node's GPUs in a job of several nodes",
+        )
     taken: List[Gpu] = []
     locks = []
     # From the last, because a program that chooses no GPU gets the first.
@@ -56,27 +65,11 @@ def take(spec: messages.Spec) -> Tuple[List[Gpu], List[socket.socket]]:
     raise Unfit(reason, messages.GPUS_TAKEN)
 
 
-def require_whole_node(spec: messages.Spec) -> None:
-    """Raise SettingError if this node has GPUs that the scheduler may give to other jobs.
-
-    This is for an allocation's other nodes, where no process stays to hold a lock.
-    """
-    count = len(_all_gpus(spec))
-    if count > spec.gpus:
-        name = schedulers.for_spec(spec).profile.name
-        raise SettingError(
-            "{} does not say which of its {} GPUs are the job's".format(name, count),
-            code="gpus-not-named",
-            key="pool.gpus",
-            fix="ask for all of a node's GPUs in a job of several nodes",
-        )
-
-
 def _all_gpus(spec: messages.Spec) -> List[Gpu]:
     """Return the node's GPUs. Of two vendors', the fewer are taken to be there for a display."""
     readings = discovery.read_tools(spec.probe_timeout, max(spec.idle_gpu_mib, _IDLE_MIB))
     if not readings:
-        name = schedulers.for_spec(spec).profile.name
+        name = spec.scheduler.name
         raise SettingError(
             "{} does not say which GPUs are the job's, and {}".format(name, discovery.NO_TOOL),
             code="gpus-not-named",

@@ -61,13 +61,15 @@ def environment(spec: messages.Spec, leased: List[Gpu]) -> Dict[str, str]:
     """Return the variables that name the job's GPUs.
 
     RUNNERD_GPUS names them as the vendor's tool does. The vendors' own variables are set unless a
-    scheduler has set them already.
+    scheduler has set them already, or the job has several nodes. It then has all the GPUs of each,
+    and mpiexec would pass this node's names to the others, where they match no GPU.
     """
+    agent_chooses = choice.is_left_to_agent(spec)
     if not leased:
-        return dict.fromkeys(VARIABLES.values(), "") if spec.hide_gpus else {}
+        return dict.fromkeys(VARIABLES.values(), "") if spec.hide_gpus or agent_chooses else {}
     env = {"RUNNERD_GPUS": ",".join(g.id if g.vendor == "nvidia" else g.number for g in leased)}
     for vendor, name in VARIABLES.items():
         selectors = [gpu.selector for gpu in leased if gpu.vendor == vendor]
-        if selectors and (spec.lease or choice.is_left_to_agent(spec)):
+        if selectors and (spec.lease or (agent_chooses and spec.nodes == 1)):
             env[name] = ",".join(selectors)
     return env

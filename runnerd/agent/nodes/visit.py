@@ -11,7 +11,7 @@ from typing import Callable, List
 
 from .. import errors, messages, schedulers
 from ..caches import places
-from ..gpus import choice, lease
+from ..gpus import lease
 from ..gpus.fitness import Unfit
 from ..job import node_checks, owners, temporary
 from ..mailbox import path_of, scratch_path
@@ -52,8 +52,6 @@ def main(action: str, agents_node: str, agents_host: str) -> None:
 def _check(spec: messages.Spec) -> List[messages.Gpu]:
     """Test that the job's tasks could run here, and return the node's GPUs."""
     temporary.remove_abandoned()
-    if spec.gpus and choice.is_left_to_agent(spec):
-        choice.require_whole_node(spec)
     gpus = lease.probe(spec)
     has_confined_tasks = schedulers.for_spec(spec).launches_in_container(spec)
     if has_confined_tasks or not spec.container.engine:

@@ -13,4 +13,5 @@ PROFILE = SchedulerProfile(
     gpu_request_fix="check that pbs.queue has GPUs, and remove pbs.whole_nodes if the site grants "
     "only the GPUs that are asked for",
     extension="pbs",
+    only_counts_gpus=True,
 )

@@ -4,12 +4,14 @@ import pytest
 
 from runnerd.agent import messages
 from runnerd.agent.errors import SettingError
-from runnerd.agent.gpus import choice, lease
+from runnerd.agent.gpus import lease
 from runnerd.agent.gpus.fitness import Unfit
+from runnerd.agent.pbs.profile import PROFILE as PBS
+from runnerd.backends.htcondor.description import PROFILE as HTCONDOR
 from tests.agent.examples import SPEC
 from tests.testbed.gpu_tools import GPU_IS_LOST, NvidiaSmi
 
-ONE = SPEC._replace(scheduler=messages.SchedulerProfile("Counter"), gpus=1, idle_gpu_mib=0)
+ONE = SPEC._replace(scheduler=PBS, gpus=1, idle_gpu_mib=0)
 
 
 @pytest.fixture
@@ -53,11 +55,26 @@ def test_variable_that_the_site_sets_decides(smi, monkeypatch):
         lease.probe(ONE)
 
 
+@pytest.mark.parametrize("profile", [HTCONDOR, messages.SchedulerProfile("A plug-in")])
+def test_agent_does_not_choose_under_a_scheduler_that_may_have_chosen(smi, profile):
+    with pytest.raises(SettingError, match="granted none"):
+        lease.probe(ONE._replace(scheduler=profile))
+
+
+def test_job_that_asked_for_no_gpu_sees_none(smi):
+    spec = ONE._replace(gpus=0, hide_gpus=False)
+    assert lease.environment(spec, lease.probe(spec))["CUDA_VISIBLE_DEVICES"] == ""
+
+
+def test_job_of_several_nodes_has_no_variable_that_is_wrong_on_the_others(smi):
+    spec = ONE._replace(gpus=4, nodes=2)
+    assert list(lease.environment(spec, lease.probe(spec))) == ["RUNNERD_GPUS"]
+
+
 def test_job_is_not_run_on_gpus_that_may_be_anothers(smi):
-    choice.require_whole_node(ONE._replace(gpus=4))
-    with pytest.raises(SettingError) as on_other_node:
-        choice.require_whole_node(ONE)
+    with pytest.raises(SettingError) as with_several_nodes:
+        lease.probe(ONE._replace(nodes=2))
     (smi.directory / "nvidia-smi").unlink()
     with pytest.raises(SettingError) as without_tool:
         lease.probe(ONE)
-    assert on_other_node.value.code == without_tool.value.code == "gpus-not-named"
+    assert with_several_nodes.value.code == without_tool.value.code == "gpus-not-named"
