@@ -45,6 +45,9 @@ class Cause(enum.Enum):
 class Notices:
     """What a scheduler tells a batch job about its end. This class hears nothing."""
 
+    # Whether the scheduler will tell the daemon too why the job ended. If not, no re-run follows.
+    daemon_learns_cause = True
+
     def cause(self) -> Optional[Cause]:
         """Return why the allocation is being ended, or None if it is not. It must be quick."""
         return None

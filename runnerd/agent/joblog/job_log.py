@@ -316,7 +316,8 @@ class _Follower:
 
     def _write_ending(self) -> None:
         self._sample()
-        text = self._wording.ending(self._find_cause(), self._usage())
+        cause = self._find_cause()
+        text = self._wording.ending(cause, self._usage(), self._notices.daemon_learns_cause)
         for _ in range(int(_ENDING_TIMEOUT / _QUICK_LOOK)):
             if self._held or not self._job.worker:
                 break

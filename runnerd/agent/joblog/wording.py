@@ -144,9 +144,10 @@ class Wording:
 
     # Endings
 
-    def ending(self, cause: Cause, usage: Usage) -> str:
+    def ending(self, cause: Cause, usage: Usage, can_rerun: bool = True) -> str:
         """Return the lines that say why a job is being ended, and what it had used."""
-        text = "::error::runnerd: {} {}".format(self._why(cause, usage), self._what_follows(cause))
+        what_follows = self._what_follows(cause, self._terms.reruns if can_rerun else 0)
+        text = "::error::runnerd: {} {}".format(self._why(cause, usage), what_follows)
         lines = self._figures(usage) + (self._hold() if cause is Cause.JOB_TIMEOUT else [])
         return "\n".join([text, *("runnerd: " + line for line in lines)])
 
@@ -160,9 +161,8 @@ class Wording:
             return "this job's VM is shutting down, as when it is preempted. " + _NOT_ITS_FAULT
         return _WHY[cause].format(self._scheduler)
 
-    def _what_follows(self, cause: Cause) -> str:
+    def _what_follows(self, cause: Cause, reruns: int) -> str:
         """Say whether a re-run follows. The daemon decides that, in planner/reruns.py."""
-        reruns = self._terms.reruns
         if cause in _LOSSES and reruns:
             return (
                 "runnerd will ask GitHub to re-run it once the whole run has finished, unless it "

@@ -9,6 +9,7 @@ its nodes is lost, PBS sends SIGKILL at once.
 """
 
 import re
+import time
 from typing import Optional
 
 from ..scheduler import Cause, WrittenNotices
@@ -27,7 +28,11 @@ class PbsNotices(WrittenNotices):
         self._job = job
 
     def ask_for_cause(self) -> Optional[Cause]:
-        result = commands.run([programs.find("qstat"), "-f", self._job], _QSTAT_TIMEOUT)
+        qstat, deadline = programs.find("qstat"), time.monotonic() + _QSTAT_TIMEOUT
+        result = commands.run([qstat, "-x", "-f", self._job], _QSTAT_TIMEOUT)
+        if records.NO_HISTORY in result.stderr:  # so PBS will forget the job as it ends
+            self.daemon_learns_cause = False
+            result = commands.run([qstat, "-f", self._job], max(deadline - time.monotonic(), 0.1))
         return records.cause_of(records.parse(result.stdout, records.JOB).get(self._job, {}))
 
 

@@ -83,6 +83,9 @@ def _check_queue(key: str, queue: str, site: Site) -> Iterator[Finding]:
     elif record and record.get("from_route_only") == "True":
         text = f"queue {queue} takes jobs only from a routing queue"
         yield failure(key, text, "set pbs.queue to the queue that routes to it", "queue-closed")
+    elif all("@" in each for each in site.destinations(queue)):
+        text = f"queue {queue} passes its jobs to another server, where runnerd would lose them"
+        yield failure(key, text, "set pbs.queue to QUEUE@SERVER for that server", "queue-elsewhere")
     elif record and not record.get("enabled") == record.get("started") == "True":
         verb = "starts" if record.get("enabled") == "True" else "takes"
         text = f"queue {queue} {verb} no jobs now"

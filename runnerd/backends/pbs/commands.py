@@ -23,10 +23,12 @@ for name in $(compgen -e); do
     *) export -n "$name" ;;
     esac
 done
+for name in $(compgen -A function); do export -fn "$name"; done
 exec "$@"
 """
 # Runs "$@" on the node $0. ssh joins its arguments for a shell, so they are quoted once more.
-_OVER_SSH = 'exec ssh -T -o BatchMode=yes -o ConnectTimeout=30 -- "$0" "$(printf "%q " "$@")"'
+# With -a and -x, the job cannot reach the user's SSH agent or display.
+_OVER_SSH = 'exec ssh -Tax -o BatchMode=yes -o ConnectTimeout=30 -- "$0" "$(printf "%q " "$@")"'
 # Runs "$@" as a part of the job $0. The PATH of a command under sshd may lack PBS.
 _ATTACHED = (
     '. "${PBS_CONF_FILE:-/etc/pbs.conf}" 2>/dev/null; PATH=$PATH:$PBS_EXEC/bin; '
@@ -54,7 +56,10 @@ def qsub(submission: Submission, script: str, hosts: Sequence[str] = ()) -> list
     }
     place = ["scatter"] if shape.nodes > 1 else []
     if options.whole_nodes:
-        place = ["scatter", "excl"]
+        place = [
+            "scatter",
+            "exclhost",
+        ]  # "excl" gives only a part of a host that has several vnodes
     if place and not options.place:
         resources["place"] = ":".join(place)
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from runnerd.agent.pbs import batch_script, records
 from runnerd.agent.pbs.profile import PROFILE
+from runnerd.agent.pbs.records import Record
 from runnerd.agent.system.commands import NOT_FOUND, not_found
 from runnerd.backends.batch.dialect import Command, Dialect, Operation, Row, Submission
 from runnerd.backends.pbs import commands, reasons, site
@@ -17,7 +18,6 @@ from runnerd.link.machine import Result
 from runnerd.model import Fault, Shape
 
 _IDS_AT_ONCE = 500  # for one qstat, whose output is about 2 KiB for each
-_NO_HISTORY = "not configured to maintain job history"
 # What qstat and qdel say about a job that has ended since qselect listed it.
 _HAS_ENDED = re.compile(r"Unknown Job Id|Job has finished")
 _IS_ENDING = re.compile(r"invalid for state of job")
@@ -52,11 +52,18 @@ class PbsDialect:
         # In this order, a job that ends meanwhile is in one of the two lists.
         live = _selected((yield Command(commands.qselect(user, cluster))), "listing-failed")
         finished = yield from _recently_finished(user, cluster)
-        ids, rows = list(dict.fromkeys(live + (finished or []))), []
+        ids = list(dict.fromkeys(live + (finished or [])))
+        jobs: dict[str, Record] = {}
         for start in range(0, len(ids), _IDS_AT_ONCE):
             some = ids[start : start + _IDS_AT_ONCE]
-            rows += yield from _describe(some, cluster, with_finished=finished is not None)
-        return rows
+            jobs |= yield from _describe(some, cluster, with_finished=finished is not None)
+        # A site's qstat may answer from a cache, which lacks new jobs. So qselect has to agree.
+        if missing := set(live) - jobs.keys():
+            live = _selected((yield Command(commands.qselect(user, cluster))), "listing-failed")
+            if hidden := missing.intersection(live):
+                problem = f"qselect lists the job {min(hidden)}, but qstat does not show it"
+                raise BackendError(problem, code="listing-failed")
+        return [reasons.row_of(commands.handle_of(job, cluster), jobs[job]) for job in jobs]
 
     def cancel(self, user: str, name: str, handle: str, cluster: str) -> Operation[None]:
         # qdel takes only ids. The stored one may be missing, or be another job's by now.
@@ -111,14 +118,14 @@ def _hosts_outside_quarantine(submission: Submission) -> Operation[list[str]]:
 
 
 def _submission_error(result: Result) -> BackendError:
-    """Return the error for a qsub that printed no job id. It ran under bash."""
+    """Return the error for a qsub that has not clearly succeeded. It ran under bash."""
     if result.code == NOT_FOUND and result.stderr.startswith("bash: "):
         return Rejected(not_found("qsub"), Fault.REFUSED, "backend.prologue")
     if result.code is None:  # the relay's message names the program that it ran
         result = result._replace(stderr=result.stderr.replace("bash", "it", 1))
     words = commands.complaint("qsub", result)
     refusal = reasons.of_refusal(result.code, result.stderr + result.stdout)
-    if refusal is None:
+    if refusal is None or commands.parse_ids(result.stdout):
         problem = f"qsub gave no clear answer: {words.removeprefix('qsub: ')}"
         return BackendError(problem, code="submission-unclear", key="pool.pbs")
     return Rejected(words, refusal.fault, f"pool.{refusal.key}", refusal.fix)
@@ -139,11 +146,11 @@ def _recently_finished(user: str, server: str) -> Operation[list[str] | None]:
     argv = commands.qselect_finished(user, server, since.stdout.strip())
     result = yield Command(argv, env=commands.IN_UTC)
     # OpenPBS says this and exits with 0.
-    return None if _NO_HISTORY in result.stderr else _selected(result, "listing-failed")
+    return None if records.NO_HISTORY in result.stderr else _selected(result, "listing-failed")
 
 
-def _describe(ids: list[str], server: str, with_finished: bool) -> Operation[list[Row]]:
-    """Return a row for each of these jobs, except for those that PBS has just forgotten."""
+def _describe(ids: list[str], server: str, with_finished: bool) -> Operation[dict[str, Record]]:
+    """Return the records of these jobs by id, except for those that PBS has just forgotten."""
     result = yield Command(commands.qstat(ids, server, with_finished), env=commands.IN_UTC)
     found = records.parse(result.stdout, records.JOB)
     jobs = {
@@ -153,4 +160,8 @@ def _describe(ids: list[str], server: str, with_finished: bool) -> Operation[lis
     forgotten = len(_HAS_ENDED.findall(result.stderr))
     if len(jobs) + forgotten < len(ids):
         raise BackendError(commands.complaint("qstat", result), code="listing-failed")
-    return [reasons.row_of(commands.handle_of(job, server), jobs[job]) for job in jobs]
+    if len(ids) > 1:
+        for job in sorted(jobs.keys() & records.repeated(result.stdout, records.JOB)):
+            del jobs[job]
+            jobs |= yield from _describe([job], server, with_finished)
+    return jobs

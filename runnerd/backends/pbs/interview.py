@@ -22,11 +22,14 @@ _GPU_TYPE = "gpu_type"  # PBS has no such resource of its own, and this is its u
 
 def detect(shell: Shell) -> "PbsCluster":
     """Look for PBS on PATH, and ask it for the queues and the nodes."""
-    for program in ("qsub", "pbsnodes"):  # Grid Engine has a qsub too
+    # Grid Engine has no pbsnodes, and Slurm's imitations of PBS's commands have no qselect.
+    for program in ("qsub", "pbsnodes", "qselect"):
         if not shell.has(program):
             return PbsCluster(missing_program=program)
     results = [shell.run(argv, _TIMEOUT) for argv in listings("")]
     site = Site.parse(*(result.stdout for result in results))
+    if re.match(r"[2-7]\.", site.server.get("pbs_version", "")):  # PBS's own are 13 and above
+        return PbsCluster(problem="the server is Torque, which is not supported")
     return PbsCluster(site, one_line(results[0].stderr, 1) or "qstat lists no queue")
 
 

@@ -128,10 +128,12 @@ class Refusal(NamedTuple):
 
 
 _CHOOSE_QUEUE = "set pbs.queue to one that is open to you; qstat -Q lists them"
-# After these errors, the server may have accepted the job all the same.
+# After these errors, the server may have accepted the job all the same. The last line is for a
+# site's wrapper script, whose qsub has died.
 _UNCLEAR = re.compile(
-    r"timed out|End of File|Connection reset|Broken pipe|Protocol|Communication fail|Premature end"
-    r"|\bDIS\b|Error \(\d+\) submitting|internal error|System error"
+    r"timed out|End of File|Connection reset|Broken pipe|[Pp]rotocol|Communication fail"
+    r"|Premature end|\bDIS\b|Error \(\d+\) submitting|[Ii]nternal (server )?error|System error"
+    r"|\A\s*\Z|\b(Killed|Terminated|Aborted|Segmentation fault)\b"
 )
 # By a pattern in qsub's error. The first match counts.
 _REFUSALS = {

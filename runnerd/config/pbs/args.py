@@ -7,13 +7,16 @@ _NEED_A_VALUE = "aAcCejJklmMNopPqrRSuvW"
 _NEED_NO_VALUE = "fGhIVXz"
 
 _ONE_PLAIN_JOB = "an allocation must be one plain job of your own"
+_SET_BY_RUNNERD = "runnerd sets the job's name, its script and its output"
+_RUNS_ONCE = "a job that is run again could not register, as a runner's credential works once"
+_NO_VARIABLES = "other users can read a PBS job's variables; set the pool's env instead"
 # The options that the user may not set, and why.
 _RESERVED_OPTIONS = {
     "A": "set pbs.account instead",
     "q": "set pbs.queue instead",
-    "CejkNoRS": "runnerd sets the job's name, its script and its output",
-    "r": "a job that is run again could not register, as a runner's credential works once",
-    "vV": "other users can read a PBS job's variables; set the pool's env instead",
+    "CejkNoRS": _SET_BY_RUNNERD,
+    "r": _RUNS_ONCE,
+    "vV": _NO_VARIABLES,
     "GIJuXz": _ONE_PLAIN_JOB,
 }
 # The same for the resources of -l, and for the attributes of -W.
@@ -27,7 +30,12 @@ _RESERVED_NAMES = {
     "-l mpiprocs": "set the pool's tasks instead",
     "-l host vnode arch vmem": "put it in pbs.chunk instead",
     "-l walltime min_walltime max_walltime": "set job_timeout or max_lifetime instead",
-    "-W block": _ONE_PLAIN_JOB,
+    # -W can set any attribute, and so do what another option does.
+    "-W block array_indices_submitted interactive user_list": _ONE_PLAIN_JOB,
+    "-W job_name output_path error_path join_path executable argument_list": _SET_BY_RUNNERD,
+    "-W rerunable": _RUNS_ONCE,
+    "-W variable_list": _NO_VARIABLES,
+    "-W resource_list": "use -l for a resource",
 }
 
 
@@ -45,7 +53,7 @@ def check(args: Sequence[str]) -> None:
 def why_reserved(option: str, name: str) -> str:
     """Return why the user may not set this name with the option -l or -W, or "" if they may."""
     for words, why in _RESERVED_NAMES.items():
-        if words.startswith(option) and name.lower() in words.split()[1:]:
+        if words.startswith(option) and name.lower().partition(".")[0] in words.split()[1:]:
             return why
     return ""
 

@@ -1,5 +1,6 @@
 """The settings of a backend with type = "pbs"."""
 
+import re
 import shlex
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Literal
@@ -41,6 +42,11 @@ class PbsBackend(BatchSettings):
         return f"put a resource that {node} lacks, or another host, in pbs.chunk"
 
     def pool_problems(self, pool: "Pool") -> Iterator[str]:
+        if pool.pbs.whole_nodes and pool.pbs.place and not re.search("excl|shared", pool.pbs.place):
+            yield (
+                "pbs.args: this -l place replaces the one with which pbs.whole_nodes keeps other "
+                "jobs off the node; remove it, or add :exclhost"
+            )
         if several_nodes.has_keys_for_several(pool):
             yield from pool.pbs.problems_with_several_nodes()
             if pool.container:

@@ -30,6 +30,7 @@ def test_rerun_is_promised_only_for_lost_hardware_in_a_pool_that_reruns(cause, r
     assert ("will ask GitHub to re-run it" in text) == (is_loss and reruns > 0)
     is_open = reruns > 0 and (is_loss or cause is Cause.UNKNOWN)
     assert ("will not be re-run" in text) != is_open
+    assert "will not be re-run" in wording(reruns=reruns).ending(cause, USAGE, can_rerun=False)
 
 
 def test_job_that_outlives_a_kill_is_told_nothing_of_reruns_as_it_may_yet_be_preempted():

@@ -1,9 +1,12 @@
 """PBS's settings, requests, listings and checks, on what OpenPBS printed."""
 
+import subprocess
+from types import SimpleNamespace
+
 import pytest
 
 from runnerd.backends.batch.dialect import Submission, drive
-from runnerd.backends.pbs import checks
+from runnerd.backends.pbs import checks, commands, interview
 from runnerd.backends.pbs.dialect import DIALECT
 from runnerd.backends.pbs.site import Site
 from runnerd.backends.protocol import BackendError, Rejected
@@ -40,10 +43,10 @@ def submit(pool, answer=Result(0, "7.login\n", ""), avoid=(), nodes=NODES):  # n
     return drive(DIALECT.submit(submission), run), lines[-1].partition("/dev/null ")[2]
 
 
-def listing(qstat, selected=None, finished=NOTHING):
+def listing(qstat, selected=None, finished=NOTHING, then=NOTHING):
     """Return the rows that this answer of qstat's gives, and the commands that were run."""
     selected = Result(0, selected or qstat.stdout.split()[2], "")
-    answers, commands = [selected, Result(0, "202601010000\n", ""), finished, qstat], []
+    answers, commands = [selected, Result(0, "202601010000\n", ""), finished, qstat, then], []
 
     def run(command):
         commands.append(command.argv)
@@ -66,7 +69,7 @@ def listing(qstat, selected=None, finished=NOTHING):
         ),
         (
             {"gpus": 4, "pbs": {"whole_nodes": True, "args": ["-l", "filesystems=home:eagle"]}},
-            "-l select=1 -l place=scatter:excl -l filesystems=home:eagle --",
+            "-l select=1 -l place=scatter:exclhost -l filesystems=home:eagle --",
         ),
         ({"nodes": 2, "pbs": {"args": "-lplace=scatter:excl"}}, "select=2 -lplace=scatter:excl --"),
     ],
@@ -96,6 +99,10 @@ def test_queue_on_another_server_is_listed_and_cancelled_there():
         ({"pbs": {"args": ["-l", "a=1,walltime=1:00"]}}, "job_timeout"),
         ({"pbs": {"args": ["-lselect=2:ngpus=4"]}}, "pbs.chunk"),
         ({"pbs": {"args": ["-W", "block=true"]}}, "-W block"),
+        ({"pbs": {"args": ["-W", "umask=22,Rerunable=True"]}}, "-W Rerunable"),
+        ({"pbs": {"args": ["-W", "Job_Name=mine"]}}, "-W Job_Name"),
+        ({"pbs": {"args": ["-W", "Resource_List.select=9"]}}, "use -l"),
+        ({"pbs": {"args": ["-l", "place=scatter"], "whole_nodes": True}}, "exclhost"),
         ({"pbs": {"args": ["-l place=excl"]}}, "two items"),
         ({"pbs": {"args": ["--exclusive"]}}, "not one of qsub's options"),
         ({"pbs": {"args": ["-l"]}}, "no value"),
@@ -130,6 +137,28 @@ def test_refusal_names_the_key_and_says_whether_it_may_pass(recording, position,
     with pytest.raises(Rejected) as caught:
         submit(pool(), recordings.results(recording, "qsub")[position])
     assert (caught.value.fault, caught.value.key) == (fault, key)
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        Result(1, "7.login\n", "qsub: cannot write the site's log\n"),
+        Result(137, "", ""),
+        Result(139, "", "/usr/bin/qsub: line 9: 71 Segmentation fault qsub.real\n"),
+        Result(183, "", "qsub: Supporting protocol failure\n"),
+    ],
+)
+def test_qsub_that_may_have_made_its_job_is_not_a_refusal(answer):
+    with pytest.raises(BackendError) as caught:
+        submit(pool(), answer)
+    assert caught.value.code == "submission-unclear"
+
+
+def test_qsub_inherits_no_secret_in_a_variable_or_a_function():
+    prologue = 'export A=hunter2 PBS_SERVER=s; f() { echo hunter2; }; export -f f; exec "$@"'
+    argv = ["bash", "-c", prologue, "bash", *commands.with_few_variables(["env"])]
+    seen = subprocess.check_output(argv, text=True)
+    assert "PBS_SERVER=s" in seen and "hunter2" not in seen
 
 
 @pytest.mark.parametrize(
@@ -196,6 +225,18 @@ def test_job_may_be_missing_from_qstat_only_if_pbs_has_forgotten_it():
     assert [row.sighting.handle for row in rows] == [known]
     with pytest.raises(BackendError):
         listing(qstat, f"{known}\n9999.login\n9998.login\n")
+    with pytest.raises(BackendError):  # as when a site's qstat answers from a cache
+        listing(qstat, f"{known}\n9999.login\n", then=Result(0, "9999.login\n", ""))
+
+
+def test_record_in_another_jobs_variables_is_not_believed():
+    ours = recordings.results("deleted", "qstat")[0]._replace(code=0, stderr="")
+    known = ours.stdout.split()[2]
+    other = recordings.results("odd-variables", "qstat")[0].stdout
+    other = other.replace("A=007", f"A=\nJob Id: {known}\n    job_state = F\n")
+    both = Result(0, other + ours.stdout, "")
+    rows, _ = listing(both, f"23.login\n{known}\n", then=ours)
+    assert [row.sighting.running for row in rows if row.sighting.handle == known] == [True]
 
 
 def test_without_history_qstat_is_not_asked_for_finished_jobs():
@@ -238,3 +279,24 @@ def test_check_compares_the_request_with_the_site(keys, key, level):
     site = Site.parse(SERVER.replace("job_history_enable = True", ""), QUEUES, NODES)
     first = checks.compare("p", pool(**keys), site)[0]
     assert (first.key, first.level) == (key, level)
+
+
+def test_check_fails_a_queue_that_routes_to_another_server():
+    queues = QUEUES.replace("route_destinations = gpu", "route_destinations = gpu@other")
+    site = Site.parse(SERVER, queues, NODES)
+    first = checks.compare("p", pool(pbs={"queue": "route"}), site)[0]
+    assert (first.code, first.level) == ("queue-elsewhere", Level.FAILURE)
+
+
+def test_init_takes_neither_slurms_wrappers_nor_torque_for_pbs():
+    def detect(programs, server):
+        printed = {"-B": server, "-Q": QUEUES, "-a": NODES}
+        shell = SimpleNamespace(
+            has=programs.__contains__, run=lambda argv, _: Result(0, printed[argv[1]], "")
+        )
+        return interview.detect(shell)
+
+    wrappers = ["qsub", "qstat", "qdel", "pbsnodes"]
+    assert detect([*wrappers, "qselect"], SERVER).responds
+    assert detect(wrappers, "").missing_program
+    assert not detect([*wrappers, "qselect"], SERVER.replace("23.06.06", "6.1.3")).responds

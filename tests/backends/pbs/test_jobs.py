@@ -1,11 +1,15 @@
 """The daemon on the stand-in for PBS, which really runs each job."""
 
+import os
 import re
 import signal
+import subprocess
 import tomllib
 
 import pytest
 
+from runnerd.agent.pbs.notices import PbsNotices
+from runnerd.agent.scheduler import Cause
 from tests.harness import REPOSITORY, processes_of
 from tests.testbed.gpu_tools import GPU_IS_LOST, NvidiaSmi
 
@@ -101,6 +105,19 @@ async def test_job_reaches_two_nodes_and_its_tasks_end_before_the_next_job(
     assert len(pbs.jobs()) == 1 and not processes_of(mark)
     gate.open()
     await runnerd.until(lambda: second.conclusion == "success")
+
+
+def test_log_promises_a_rerun_only_with_job_history(pbs, monkeypatch):
+    monkeypatch.setenv("PATH", f"{pbs.bin}:{os.defpath}")
+    argv = ["qsub", "-N", "a", "-l", "select=1", "-l", "walltime=0:9:0", "-h", "--", "/bin/true"]
+    job = subprocess.check_output(argv, text=True).strip()
+    subprocess.check_call(["qdel", job])
+    notices = PbsNotices(job)
+    assert notices.ask_for_cause() is Cause.CANCELLED and notices.daemon_learns_cause
+    pbs.set_history("off")
+    notices.ask_for_cause()
+    assert not notices.daemon_learns_cause
+    notices.close()
 
 
 async def test_preempted_job_in_apptainer_is_told_why_and_run_again(
