@@ -28,6 +28,7 @@ class GridEngine(plugin.BaseDialect):
         node_variable="HOSTNAME",
         job_variable="JOB_ID",
         container_variables="JOB_ID|NSLOTS",
+        only_counts_gpus=True,
     )
     launcher = shlex.join(["bash", "-c", WARN_AGENT, "bash"])
 
