@@ -80,7 +80,7 @@ def stub_slurm(runnerd, sbatch="", squeue="", **settings):
     """A backend whose commands are scripts that run these lines. It never starts anything."""
     tools = runnerd.directory / "tools"
     script(tools / "sbatch", f"{sbatch}\necho $$")
-    script(tools / "squeue", squeue)
+    script(tools / "squeue", f"echo 'JOBID|NAME|STATE|START_TIME|PARTITION QOS|REASON'\n{squeue}")
     script(tools / "scancel", "")
     return slurm_backend(runnerd, f"export PATH={tools}:$PATH", **settings)
 

@@ -210,7 +210,7 @@ async def test_failed_submission_has_a_fix_only_if_the_pool_can_help(stderr, is_
 
 
 async def test_absence_counts_only_when_repeated_later(monkeypatch):
-    empty = Result(0, "", "")
+    empty = Result(0, "Welcome\nJOBID|NAME|STATE|START_TIME|PARTITION QOS|REASON\n", "")
     login = Login(empty, empty, Result(1, "", "squeue: error: timed out"), empty)
     assert not (await login.backend.observe("", [UNCLEAR], False)).sightings
     assert not (await login.backend.observe("", [UNCLEAR], False)).sightings
@@ -220,6 +220,12 @@ async def test_absence_counts_only_when_repeated_later(monkeypatch):
     assert (await login.backend.observe("", [UNCLEAR], False)).sightings[
         "n"
     ].presence is Presence.GONE
+
+
+@pytest.mark.parametrize("stdout", ["", "Service unavailable\n"])
+async def test_output_without_squeues_header_is_no_empty_queue(stdout):
+    seen = await Login(Result(0, stdout, "")).backend.observe("", [UNCLEAR], False)
+    assert seen.problem.startswith("squeue: ")
 
 
 async def test_unclear_submission_is_cancelled_but_not_yet_called_released():

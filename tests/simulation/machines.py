@@ -64,7 +64,7 @@ class Site:
     def squeue(self):
         states = {name: self.slurm_state(name) for name in self.queue}
         purged = self.world.fault(0.3)
-        return "".join(
+        return "JOBID|NAME|STATE|START_TIME|PARTITION QOS|REASON\n" + "".join(
             f"{self.queue[name][0]}|{name}|{state}|N/A|gpu|None\n"
             for name, state in states.items()
             if state in ("PENDING", "RUNNING") or not purged

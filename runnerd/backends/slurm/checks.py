@@ -9,8 +9,9 @@ from collections.abc import AsyncIterator, Iterator
 
 from runnerd.backends.batch.backend import perform
 from runnerd.backends.checks import COMMAND_TIMEOUT, BackendChecks, has_program, machine_name
+from runnerd.backends.protocol import BackendError
 from runnerd.backends.slurm import commands, partition_checks, partitions, reasons
-from runnerd.backends.slurm.dialect import run_sbatch
+from runnerd.backends.slurm.dialect import DIALECT, run_sbatch
 from runnerd.backends.slurm.partitions import Partition
 from runnerd.config.pools import Pool
 from runnerd.link.machine import Machine, Result
@@ -136,10 +137,12 @@ async def _of_refusal(
 async def _has_no_jobs(pool: Pool, machine: Machine) -> bool:
     """Return whether the user has no queued or running job, which could fill a limit on jobs."""
     cluster = "".join(pool.slurm.clusters[:1])
-    argv = commands.squeue((await machine.facts()).user, cluster)
-    result = await machine.command(argv, COMMAND_TIMEOUT, env=commands.SQUEUE_ENV)
-    rows = commands.parse_rows(result.stdout, cluster)
-    return result.code == 0 and all(row.sighting.presence is Presence.GONE for row in rows)
+    listing = DIALECT.list_jobs((await machine.facts()).user, cluster)
+    try:
+        rows = await perform(listing, machine, COMMAND_TIMEOUT)
+    except BackendError:
+        return False
+    return all(row.sighting.presence is Presence.GONE for row in rows)
 
 
 def _size(pool: Pool) -> str:

@@ -89,7 +89,6 @@ def squeue(user: str, cluster: str) -> list[str]:
     """Return the command line that lists all of the user's jobs, even one that we gave up on."""
     return [
         "squeue",
-        "--noheader",
         "--all",  # hidden partitions too
         "--states=all",
         "--format=%A|%j|%T|%S|%P %q|%r",
@@ -164,6 +163,11 @@ def show_config(cluster: str) -> list[str]:
 def enforces_accounts(config: str) -> bool:
     """Return whether a job needs a valid account, from what `show_config` prints."""
     return bool(re.search(r"^AccountingStorageEnforce += .*associations", config, re.MULTILINE))
+
+
+def has_header(stdout: str) -> bool:
+    """Return whether squeue has printed its header, as it does above an empty queue too."""
+    return "JOBID|NAME|STATE|" in stdout
 
 
 def parse_rows(stdout: str, cluster: str) -> list[Row]:

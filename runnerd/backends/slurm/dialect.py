@@ -41,6 +41,9 @@ class SlurmDialect:
             problem = f"squeue: {commands.complaint(result.stderr)}"
             raise BackendError(problem, code="listing-failed")
         rows = commands.parse_rows(result.stdout, cluster)
+        if not rows and not commands.has_header(result.stdout):  # a site's wrapper may have failed
+            words = commands.complaint(result.stderr or result.stdout) or "it printed nothing"
+            raise BackendError(f"squeue: its output is no listing: {words}", code="listing-failed")
         if not any(map(_has_invalid_account, rows)):
             return rows
         # A cluster without accounting can show InvalidAccount for a job that it then starts.

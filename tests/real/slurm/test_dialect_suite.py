@@ -30,9 +30,7 @@ def scheduler(cluster, tmp_path):
 
 
 class TestSlurm(DialectSuite):
-    @pytest.mark.xfail(reason="it skips unknown lines, as a site may print a banner", strict=True)
-    def test_garbage_is_not_taken_for_an_empty_listing(self, login):
-        super().test_garbage_is_not_taken_for_an_empty_listing(login)
+    pass
 
 
 class Rewriting(SlurmDialect):
