@@ -8,7 +8,7 @@ this module and, in its tests, `runnerd.testing`: the names here stay when runne
 from runnerd.agent.messages import SchedulerProfile
 from runnerd.backends.batch.dialect import BaseDialect, Command, Dialect, Operation, Row, Submission
 from runnerd.backends.checks import BackendChecks
-from runnerd.backends.interviews import Cluster, Hardware, TimeLimit, ask_for_gpus
+from runnerd.backends.interviews import Cluster, Hardware, TimeLimit, ask_for_gpu_type, ask_for_gpus
 from runnerd.backends.plugins.description import Plugin, options_of
 from runnerd.backends.protocol import BackendError, Rejected
 from runnerd.backends.shells import Shell
@@ -68,6 +68,7 @@ __all__ = [  # noqa: RUF022 (grouped by use)
     "Questions",
     "Hardware",
     "TimeLimit",
+    "ask_for_gpu_type",
     "ask_for_gpus",
     "ConfigError",
 ]

@@ -9,7 +9,7 @@ deadline, and must start no allocation. The two that get a `host` may let LinkEr
 escape, and the caller reports those. The other two report their own errors.
 """
 
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from runnerd.backends import registry
@@ -17,7 +17,7 @@ from runnerd.config.backends import LOCAL
 from runnerd.config.settings import Config
 from runnerd.link.machine import Machine
 from runnerd.model import Allocation
-from runnerd.model.findings import Finding
+from runnerd.model.findings import Finding, failure
 
 COMMAND_TIMEOUT = 40
 
@@ -63,6 +63,15 @@ class BackendChecks:
     def check_pool(self, pool_name: str) -> AsyncIterator[Finding]:
         """Test a pool on all its machines together, such as whether any of them is large enough."""
         return _no_findings()
+
+    async def missing_programs(self, host: str, programs: Sequence[str]) -> Finding | None:
+        """Return a failure if a login node lacks any of its scheduler's programs."""
+        missing = [name for name in programs if not await has_program(self.machines[host], name)]
+        if not missing:
+            return None
+        text = f"{machine_name(self.settings.targets[host])} has no {', '.join(missing)}"
+        fix = f"load {self.settings.traits.name} in the prologue, or set ssh to a login node"
+        return failure(f"backends.{self.name}.prologue", text, fix, "scheduler-missing")
 
     # For `runnerd check --launch`
 

@@ -7,13 +7,16 @@ one that the user chooses ask its own questions. All of these calls may block.
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from runnerd.backends.shells import Shell
+from runnerd.config.locate import ConfigError
 from runnerd.questions import Questions
 from runnerd.text import counted
+
+ANY_GPU_TYPE = "any"
 
 
 class TimeLimit(NamedTuple):
@@ -63,6 +66,18 @@ class InterviewModule(Protocol):
     VARIABLES: Mapping[str, str]
 
     def detect(self, shell: Shell) -> Cluster: ...
+
+
+def ask_for_gpu_type(
+    questions: Questions, question: str, default: str, parse: Callable[[str], str], obvious: bool
+) -> str:
+    """Ask which type of GPU jobs get. The answer is "" if any will do, or if they get no GPU."""
+    if questions.flags.gpus == 0:
+        if questions.flags.gpu_type:
+            raise ConfigError("--gpu-type needs a count", fix="pass --gpus 1")
+        return ""
+    chosen = questions.answer("gpu_type", question, default or ANY_GPU_TYPE, parse, obvious)
+    return "" if chosen == ANY_GPU_TYPE else chosen
 
 
 def ask_for_gpus(questions: Questions, most: int | None, where: str) -> int:

@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Iterator
 
 from runnerd.backends.batch.backend import perform
 from runnerd.backends.batch.dialect import Submission
-from runnerd.backends.checks import COMMAND_TIMEOUT, BackendChecks, has_program, machine_name
+from runnerd.backends.checks import COMMAND_TIMEOUT, BackendChecks, has_program
 from runnerd.backends.htcondor import description, refusals, slots
 from runnerd.backends.htcondor.dialect import DIALECT
 from runnerd.backends.htcondor.slots import Slot
@@ -27,10 +27,8 @@ class Checks(BackendChecks):
 
     async def check_machine(self, host: str) -> AsyncIterator[Finding]:
         machine, key = self.machines[host], f"backends.{self.name}.prologue"
-        if missing := [name for name in _PROGRAMS if not await has_program(machine, name)]:
-            text = f"{machine_name(self.settings.targets[host])} has no {', '.join(missing)}"
-            fix = "put HTCondor on PATH in the prologue, or set ssh to an access point"
-            yield failure(key, text, fix, "scheduler-missing")
+        if missing := await self.missing_programs(host, _PROGRAMS):
+            yield missing
             return
         try:
             user = (await machine.facts()).user

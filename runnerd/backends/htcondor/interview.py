@@ -6,7 +6,7 @@ from typing import Any
 
 from runnerd.backends.htcondor import slots
 from runnerd.backends.htcondor.slots import Slot
-from runnerd.backends.interviews import Hardware, ask_for_gpus
+from runnerd.backends.interviews import ANY_GPU_TYPE, Hardware, ask_for_gpu_type, ask_for_gpus
 from runnerd.backends.shells import Shell
 from runnerd.config.locate import ConfigError
 from runnerd.config.sizes import Limits
@@ -19,7 +19,6 @@ VARIABLES = dict.fromkeys(
 )
 
 _TIMEOUT = 30
-_ANY_TYPE = "any"
 _WORD = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]*")
 # For a job without GPUs, or where no slot is known.
 _USUAL_CPUS, _USUAL_MIB_PER_CPU = 2, 2048
@@ -85,21 +84,17 @@ class HTCondorCluster:
 
     def _ask_for_gpu_type(self, questions: Questions) -> str:
         """Return a word of a GPU's name, such as "A100", or an empty text if any GPU will do."""
-        if questions.flags.gpus == 0:
-            if questions.flags.gpu_type:
-                raise ConfigError("--gpu-type needs a count", fix="pass --gpus 1")
-            return ""
         names = sorted({slot.gpu_name for slot in self.slots if slot.gpu_name})
 
         def parse(text: str) -> str:
-            if text == _ANY_TYPE:
-                return ""
+            if text == ANY_GPU_TYPE:
+                return text
             if self.slots and not any(text.lower() in name.lower() for name in names):
                 raise ValueError(f"no node has such a GPU; they name {', '.join(names) or 'none'}")
             return _parse_word(text)
 
-        question = f"GPU type (one word of {', '.join(names)}, or {_ANY_TYPE})"
-        return questions.answer("gpu_type", question, _ANY_TYPE, parse, obvious=len(names) < 2)
+        question = f"GPU type (one word of {', '.join(names)}, or {ANY_GPU_TYPE})"
+        return ask_for_gpu_type(questions, question, "", parse, obvious=len(names) < 2)
 
 
 def _parse_word(text: str) -> str:

@@ -4,14 +4,7 @@ from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 
 from runnerd.backends import registry
 from runnerd.backends.batch.backend import perform
-from runnerd.backends.checks import (
-    COMMAND_TIMEOUT,
-    BackendChecks,
-    CannotTry,
-    TrialPlace,
-    has_program,
-    machine_name,
-)
+from runnerd.backends.checks import COMMAND_TIMEOUT, BackendChecks, CannotTry, TrialPlace
 from runnerd.backends.plugins.guard import PluginError
 from runnerd.backends.protocol import BackendError
 from runnerd.config.settings import Config
@@ -19,7 +12,7 @@ from runnerd.link.channel import LinkError
 from runnerd.link.link import RelayError
 from runnerd.link.machine import Machine
 from runnerd.model import Allocation
-from runnerd.model.findings import Finding, failure, from_error, ok, skipped
+from runnerd.model.findings import Finding, from_error, ok, skipped
 
 
 class Checks(BackendChecks):
@@ -49,17 +42,14 @@ class Checks(BackendChecks):
     async def check_machine(self, host: str) -> AsyncIterator[Finding]:
         if not (plugin := self._loaded.plugin):
             return
-        machine, key = self.machines[host], f"backends.{self.name}.prologue"
-        if missing := [name for name in plugin.programs if not await has_program(machine, name)]:
-            text = f"{machine_name(self.settings.targets[host])} has no {', '.join(missing)}"
-            fix = f"load {self.settings.traits.name} in the prologue, or set ssh to a login node"
-            yield failure(key, text, fix, "scheduler-missing")
+        if missing := await self.missing_programs(host, plugin.programs):
+            yield missing
             return
-        yield await self._check_listing(machine, key)
+        yield await self._check_listing(self.machines[host])
         async for finding in self._guarded("check_machine", self._own.check_machine, host):
             yield finding
 
-    async def _check_listing(self, machine: Machine, key: str) -> Finding:
+    async def _check_listing(self, machine: Machine) -> Finding:
         dialect, scheduler = self._loaded.dialect, self.settings.traits.name
         pools = [pool for pool in self.config.pools.values() if pool.backend == self.name]
         user = (await machine.facts()).user
@@ -70,7 +60,7 @@ class Checks(BackendChecks):
             return self._failure(error)
         except BackendError as error:
             fix = f"try again later, or make sure that {scheduler} answers after the prologue"
-            return from_error(key, error, fix)
+            return from_error(f"backends.{self.name}.prologue", error, fix)
         return ok(f"{scheduler} lists your jobs", "listing-works")
 
     def check_pool_on(self, pool_name: str, host: str) -> AsyncIterator[Finding]:

@@ -8,7 +8,7 @@ import re
 from collections.abc import AsyncIterator, Iterator
 
 from runnerd.backends.batch.backend import perform
-from runnerd.backends.checks import COMMAND_TIMEOUT, BackendChecks, has_program, machine_name
+from runnerd.backends.checks import COMMAND_TIMEOUT, BackendChecks, has_program
 from runnerd.backends.protocol import BackendError
 from runnerd.backends.slurm import commands, partition_checks, partitions, reasons
 from runnerd.backends.slurm.dialect import DIALECT, run_sbatch
@@ -29,11 +29,8 @@ class Checks(BackendChecks):
     """Tests that Slurm's commands are there, and that it would start each pool's request."""
 
     async def check_machine(self, host: str) -> AsyncIterator[Finding]:
-        machine = self.machines[host]
-        if missing := [name for name in _PROGRAMS if not await has_program(machine, name)]:
-            text = f"{machine_name(self.settings.targets[host])} has no {', '.join(missing)}"
-            fix = "load Slurm in the prologue, or set ssh to a login node"
-            yield failure(f"backends.{self.name}.prologue", text, fix, "scheduler-missing")
+        if missing := await self.missing_programs(host, _PROGRAMS):
+            yield missing
 
     async def check_pool_on(self, pool_name: str, host: str) -> AsyncIterator[Finding]:
         machine = self.machines[host]

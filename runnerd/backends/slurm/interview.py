@@ -4,19 +4,23 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from runnerd.backends.interviews import Hardware, TimeLimit, ask_for_gpus
+from runnerd.backends.interviews import (
+    ANY_GPU_TYPE,
+    Hardware,
+    TimeLimit,
+    ask_for_gpu_type,
+    ask_for_gpus,
+)
 from runnerd.backends.shells import THIS_MACHINE, Shell
 from runnerd.backends.slurm import detection
 from runnerd.backends.slurm.partitions import Partition, joined
 from runnerd.backends.slurm.share_interview import ShareInterview
-from runnerd.config.locate import ConfigError
 from runnerd.config.slurm.options import SlurmOptions
 from runnerd.questions import Questions, one_of, split_list
 from runnerd.text import counted, span
 
 VARIABLES = {"SLURM_CONF": "sbatch", "SLURM_CONF_SERVER": "sbatch"}
 
-_ANY_TYPE = "any"
 _ROOMY_TIME_LIMIT = 2 * 3600  # a partition with less is probably meant for debugging
 
 
@@ -117,17 +121,11 @@ def time_limit_of(partition: Partition | None) -> TimeLimit:
 
 def _ask_for_gpu_type(questions: Questions, partition: Partition | None) -> str:
     """Return a type as Slurm names it, or an empty text if any will do."""
-    flags = questions.flags
-    if flags.gpus == 0:
-        if flags.gpu_type:
-            raise ConfigError("--gpu-type needs a count", fix="pass --gpus 1")
-        return ""
     types = partition.gpu_types if partition else []
-    parse = one_of([*types, _ANY_TYPE]) if partition else _parser_for("gpu_type")
-    question = f"GPU type ({', '.join(types)} or {_ANY_TYPE})"
-    best = partition.best_gpu_type(flags.gpus or 1) if partition else ""
-    chosen = questions.answer("gpu_type", question, best or _ANY_TYPE, parse, len(types) < 2)
-    return "" if chosen == _ANY_TYPE else chosen
+    parse = one_of([*types, ANY_GPU_TYPE]) if partition else _parser_for("gpu_type")
+    question = f"GPU type ({', '.join(types)} or {ANY_GPU_TYPE})"
+    best = partition.best_gpu_type(questions.flags.gpus or 1) if partition else ""
+    return ask_for_gpu_type(questions, question, best, parse, obvious=len(types) < 2)
 
 
 def _parser_for(key: str) -> Callable[[str], str]:
