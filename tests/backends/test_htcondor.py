@@ -81,10 +81,11 @@ def test_no_text_can_add_a_line_or_a_macro_to_the_description():
     options = {"requirements": 'Name != ")"\nqueue 9', "submit": {"rank": "1\r\ngetenv = true"}}
     avoid = ["n1", 'x"\nqueue 9']
     lines = description.text(submission("/$(a)", avoid=avoid, htcondor=options)).splitlines()
+    lines = [line.partition(" && !(JobStatus")[0] for line in lines]
     assert [line for line in lines if line.startswith(("queue", "getenv", "initial", "requi"))] == [
         "initialdir = /$(DOLLAR)(a)",
         "getenv = false",
-        'requirements = (Name != ")" queue 9) && TARGET.Machine != "n1" && NumJobStarts == 0',
+        'requirements = (Name != ")" queue 9) && TARGET.Machine != "n1"',
         "queue",
     ]
     for path in ("/a\nb", "/$$(Machine)"):
@@ -153,6 +154,7 @@ def test_job_that_may_still_have_processes_or_get_some_is_present(ad):
         ({"JobStatus": 4, "ExitCode": 1}, ""),
         ({"JobStatus": 3, "RemoveReason": "via condor_rm (by user me)"}, "interrupted"),
         ({"JobStatus": 1, "NumJobStarts": 1}, "interrupted lost"),
+        ({"JobStatus": 1, "JobRunCount": 1, "ServerTime": 60}, "interrupted lost"),
         ({**BY_EXPRESSION, "VacateReasonCode": 1005}, "interrupted lost"),
         ({**BY_EXPRESSION, "VacateReasonCode": 1008}, "interrupted lost node_failed"),
         ({**BY_EXPRESSION, "LastHoldReasonCode": 46}, "fault"),
@@ -173,12 +175,23 @@ def test_listing_that_is_cut_off_or_odd_proves_nothing(stdout):
         listed(stdout)
 
 
+def test_banner_is_an_empty_queue_only_if_the_totals_agree():
+    def listed_with(count):
+        answers = iter(["Welcome\n", f"Welcome\nTotal for query: {count} jobs; 0 completed\n"])
+        return drive(DIALECT.list_jobs("me", ""), lambda command: Result(0, next(answers), ""))
+
+    assert listed_with(0) == []
+    with pytest.raises(BackendError):
+        listed_with(10)
+
+
 @pytest.mark.parametrize(
     ("ad", "cause"),
     [
         ({"JobStatus": 5, "HoldReasonCode": 34}, Cause.MEMORY),
         ({"JobStatus": 3, "LastHoldReasonCode": 46}, Cause.ALLOCATION_TIMEOUT),
         ({"JobStatus": 3}, Cause.CANCELLED),
+        ({"JobStatus": 1}, Cause.EVICTED),
     ],
 )
 def test_agent_tells_the_cause_of_a_signal_from_the_queue(ad, cause):

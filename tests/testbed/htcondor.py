@@ -71,8 +71,7 @@ SCHEDD_MIN_INTERVAL = 0
 SCHEDD_INTERVAL = 3
 UPDATE_INTERVAL = 3
 PERIODIC_EXPR_INTERVAL = 2
-# A client gives up on a frozen schedd after this many seconds, and not after 20.
-Q_QUERY_TIMEOUT = 3
+STARTER_INITIAL_UPDATE_INTERVAL = 1
 """
 _UNFINISHED = "(JobStatus != 3 && JobStatus != 4) || RemoteHost =!= undefined"
 

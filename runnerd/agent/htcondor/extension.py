@@ -28,9 +28,11 @@ def cause_in(ad: job_ads.Ad) -> Cause:
     """Return why a job has been signalled, from its ad in the queue."""
     if job_ads.hold_code(ad):
         return _HOLDS.get(job_ads.hold_code(ad), Cause.HELD)
-    # An evicted job counts as running until it has exited.
-    causes = {job_ads.REMOVED: Cause.CANCELLED, job_ads.RUNNING: Cause.EVICTED}
-    return causes.get(job_ads.number(ad, "JobStatus"), Cause.UNKNOWN)
+    status = job_ads.number(ad, "JobStatus")
+    # An evicted job counts as running until it has exited, or as idle if its shadow has died.
+    if status in (job_ads.RUNNING, job_ads.IDLE):
+        return Cause.EVICTED
+    return Cause.CANCELLED if status == job_ads.REMOVED else Cause.UNKNOWN
 
 
 class QueueNotices(Notices):

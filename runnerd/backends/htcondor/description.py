@@ -33,6 +33,11 @@ RELEASED = "released by runnerd"  # the reason that we give to condor_rm
 _SCRIPT = "agent.sh"
 _HOST_NAME = re.compile(r"[\w.-]+")
 
+# NumJobStarts is counted by the job's shadow, which saves it only minutes later, and not at all if
+# it is killed, as in a crash of the access point. The schedd itself counts JobRunCount, but does so
+# before the node tests the job's requirements once more, so it cannot simply be required to be 0.
+_IS_REQUEUED = f"JobStatus == {IDLE} && (NumJobStarts > 0 || JobRunCount > 0) =?= true"
+
 # A job leaves the queue as it ends, and condor_history can take minutes on a busy access point. So
 # a job stays for ten minutes if we need the cause: if it failed, or somebody else ended it.
 _LEAVE_IN_QUEUE = (
@@ -53,8 +58,10 @@ umask 077
 
 # Runs on the node, before the profile and the prologue.
 _CORRECT_VARIABLES = """\
-# They would lead past the job's private TMPDIR.
+# These would lead past the job's private TMPDIR.
 unset TMP TEMP
+# A cap that would overrule a workflow's own OMP_NUM_THREADS, and a program's num_threads().
+unset OMP_THREAD_LIMIT
 # Not every pool sets the vendor's variable. Older ones call their GPUs CUDA0, CUDA1 and so on.
 case $_CONDOR_AssignedGPUs in GPU-* | MIG-* | CUDA*)
     export CUDA_VISIBLE_DEVICES=${CUDA_VISIBLE_DEVICES-${_CONDOR_AssignedGPUs//CUDA/}}
@@ -101,8 +108,8 @@ def text(submission: Submission) -> str:
         "allowed_job_duration": seconds,
         "want_graceful_removal": "true",
         # Both are needed. With only the second, an evicted job restarts before it is evaluated.
-        "requirements": " && ".join([*conditions, "NumJobStarts == 0"]),
-        "periodic_remove": f"(JobStatus == {IDLE} && NumJobStarts > 0) || JobStatus == {HELD}",
+        "requirements": " && ".join([*conditions, f"!({_IS_REQUEUED})"]),
+        "periodic_remove": f"({_IS_REQUEUED}) || JobStatus == {HELD}",
         "leave_in_queue": _LEAVE_IN_QUEUE,
     }
     # The last setting of a command wins.

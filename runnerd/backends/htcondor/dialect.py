@@ -27,6 +27,7 @@ _WHILE_JOB_RUNS = (
     "(while kill -0 $$ && kill -0 ${_CONDOR_JOB_PIDS%% *}; do sleep 1; done; "
     'kill -0 ${_CONDOR_JOB_PIDS%% *} || kill $$) &>/dev/null </dev/null & exec "$@"'
 )
+_NO_JOBS = re.compile(r"(?m)^Total for query: 0 jobs;")
 
 
 class HTCondorDialect(BaseDialect):
@@ -76,4 +77,9 @@ def _query(constraint: str) -> Operation[list[Row]]:
     try:
         return list(map(listing.row_of, job_ads.parse(result.stdout)))
     except ValueError as error:
+        # For no jobs, -json prints nothing. So other text may be a site's banner above an empty
+        # queue, or the error of a wrapper that has failed.
+        totals = yield Command(["condor_q", "-constraint", constraint, "-totals"])
+        if totals.code == 0 and _NO_JOBS.search(totals.stdout):
+            return []
         raise BackendError(f"condor_q: {error}", code="listing-failed") from None

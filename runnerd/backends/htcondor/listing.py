@@ -8,10 +8,10 @@ from runnerd.backends.batch.dialect import Row
 from runnerd.model import Fault, Presence, Sighting
 
 ATTRIBUTES = (
-    *("ClusterId", "ProcId", "JobBatchName", "JobStatus", "NumJobStarts", "RemoteHost"),
-    *("LastRejMatchReason", "ExitCode", "ExitSignal", "RemoveReason"),
+    *("ClusterId", "ProcId", "JobBatchName", "JobStatus", "NumJobStarts", "JobRunCount"),
+    *("RemoteHost", "LastRejMatchReason", "ExitCode", "ExitSignal", "RemoveReason"),
     *("HoldReason", "HoldReasonCode", "LastHoldReason", "LastHoldReasonCode"),
-    *("VacateReason", "VacateReasonCode"),
+    *("VacateReason", "VacateReasonCode", "EnteredCurrentStatus", "ServerTime"),
 )
 
 # By a pattern in the negotiator's reason.
@@ -26,6 +26,7 @@ _OTHER_STATES = {6: "transferring output", 7: "suspended"}
 # The values of HoldReasonCode for a node that cannot open agent.log, or enter the mailbox.
 _NO_MAILBOX = (7, 14)
 _RECONNECT_FAILED = 1008  # a VacateReasonCode
+_CLEAN_UP_SECONDS = 30
 
 
 def row_of(ad: Ad) -> Row:
@@ -33,7 +34,7 @@ def row_of(ad: Ad) -> Row:
     if not (number(ad, "ClusterId") and number(ad, "JobStatus")):
         raise ValueError("a job has no id or no state")
     name, handle = text(ad, "JobBatchName"), f"{ad['ClusterId']}.{number(ad, 'ProcId')}"
-    if ad["JobStatus"] != IDLE or number(ad, "NumJobStarts"):
+    if ad["JobStatus"] != IDLE or number(ad, "NumJobStarts") or number(ad, "JobRunCount"):
         return Row(name, _sighting(ad, handle), pending=False)
     reason = text(ad, "LastRejMatchReason")
     return Row(name, Sighting(Presence.PRESENT, _explained(reason), handle), True, reason)
@@ -59,15 +60,25 @@ def _sighting(ad: Ad, handle: str) -> Sighting:
         if signal := number(ad, "ExitSignal"):
             how = f"on signal {signal}"
         return Sighting(Presence.GONE, f"HTCondor says that it exited {how}", handle)
-    if text(ad, "RemoteHost"):  # its state changes at once, while the agent still cleans up
+    if _may_be_cleaning_up(ad):
         return Sighting(Presence.PRESENT, "HTCondor is ending it", handle)
-    # A job that is held or was evicted counts as gone, as its periodic_remove will soon see to.
+    # A job that is held or was evicted counts as gone, since its periodic_remove soon removes it.
     if status == HELD or job_ads.hold_code(ad):
         return _held(ad, handle)
     removal = text(ad, "RemoveReason")
     if status == IDLE or "PeriodicRemove" in removal:
         return _evicted(ad, handle)
     return Sighting(Presence.GONE, _with("HTCondor removed it", removal), handle, interrupted=True)
+
+
+def _may_be_cleaning_up(ad: Ad) -> bool:
+    """A job's state changes at once, while its agent has yet to end the runner."""
+    if text(ad, "RemoteHost"):
+        return True
+    # If the shadow has died, the schedd forgets the node, and never learns when the job has ended.
+    is_unwatched = number(ad, "JobRunCount") > number(ad, "NumJobStarts")
+    age = number(ad, "ServerTime") - number(ad, "EnteredCurrentStatus")
+    return is_unwatched and not job_ads.hold_code(ad) and 0 <= age < _CLEAN_UP_SECONDS
 
 
 def _held(ad: Ad, handle: str) -> Sighting:

@@ -12,12 +12,12 @@ _RESERVED = {
         universe job_universe executable cmd arguments args initial_dir iwd remote_initial_dir
         input in stdin output out stdout error err stderr batch_name job_batch_name runnerd
         kill_sig remove_kill_sig hold_kill_sig want_graceful_removal leave_in_queue
-        leave_job_in_queue time_limit shell
+        leave_job_in_queue time_limit shell owner cluster_id proc_id dollar
     """,
     _RESTARTS: """
         periodic_remove periodic_release on_exit_remove on_exit_hold max_retries job_max_retries
         retry_until success_exit_code checkpoint_exit_code success_checkpoint_exit_code hold
-        job_status num_job_starts noop_job
+        job_status num_job_starts job_run_count noop_job
     """,
     "runnerd submits one job, on one node": """
         queue machine_count node_count min_hosts max_hosts max_materialize max_idle

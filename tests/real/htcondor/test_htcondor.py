@@ -112,8 +112,8 @@ async def test_evicted_job_is_told_why_and_is_rerun_in_a_new_allocation(
 ):
     site.pool["rerun_preempted"] = 1
     await site.start()
-    variables = 'echo "[$USER] [${CUDA_VISIBLE_DEVICES-unset}] [${TMP-unset}]"; type nvidia-smi ls'
-    first = runnerd.queue(variables, gate.step)
+    variables = 'echo "[$USER] [${CUDA_VISIBLE_DEVICES-unset}] [${TMP-}${OMP_THREAD_LIMIT-}]"'
+    first = runnerd.queue(variables, "type nvidia-smi ls", gate.step)
     await runnerd.until(lambda: gate.reached() and runnerd.holds_a_step())
     (node,) = condor.jobs("splitSlotName(RemoteHost)[1]")
     condor.admin("condor_vacate", on=node)
@@ -125,10 +125,10 @@ async def test_evicted_job_is_told_why_and_is_rerun_in_a_new_allocation(
     runnerd.world.complete(first, "failure")  # as GitHub does, if the runner could not say so
     await runnerd.until(lambda: first.run.attempt == 2)
     await site.finish(*first.run.jobs)
-    assert f"[{condor.user}] [] [unset]" in first.log
+    assert f"[{condor.user}] [] []" in first.log
     assert "##[error]runnerd: HTCondor evicted this job" in first.log
     await runnerd.until(lambda: condor.jobs("JobStatus", EVERY_JOB) == ["3"])
-    assert condor.jobs("NumJobStarts", EVERY_JOB) == ["1"]
+    assert condor.jobs("JobRunCount", EVERY_JOB) == ["1"]
 
 
 async def test_held_job_is_reported_in_htcondors_words_and_removed(runnerd, condor, site, gate):
@@ -167,11 +167,15 @@ async def test_lost_answer_and_frozen_schedd_end_nothing_and_double_nothing(
     assert "condor_submit gave no clear answer" in runnerd.log
     wrapper.unlink()
 
+    wrapper = site.programs / "condor_q"  # by itself it waits for 20 s
+    wrapper.write_text('#!/bin/sh\nexec timeout 3 /usr/bin/condor_q "$@"\n')
+    wrapper.chmod(0o755)
     condor.signal("STOP", "schedd")
     jobs.append(runnerd.queue())
     await runnerd.until(lambda: "condor_q" in str(runnerd.status("problems")))
     assert runnerd.states("runners") == ["busy"]
     assert runnerd.status("allocations")[0]["presence"] == "unknown"
+    wrapper.unlink()
     condor.signal("CONT", "schedd")
     await runnerd.until(lambda: jobs[1].conclusion)
     gate.open()
@@ -271,3 +275,11 @@ class TestDialect(DialectSuite):
             lists_ended=False,  # only a job that failed, or that somebody else ended, is listed
             patience=PATIENCE,
         )
+
+    def test_job_whose_shadow_dies_never_restarts_and_has_time_to_clean_up(self, login, condor):
+        job = login.submit()
+        login.wait_until_running(job)
+        condor.signal("KILL", "shadow")
+        wait_for(lambda: condor.jobs("JobStatus", EVERY_JOB) == ["3"], "its removal")
+        assert condor.jobs("JobRunCount", EVERY_JOB) == ["1"]
+        assert login.row(job).sighting.reason == "HTCondor is ending it"
