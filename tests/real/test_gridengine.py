@@ -63,8 +63,10 @@ async def test_jobs_run_on_it_and_outlive_a_time_in_which_it_is_broken(
     first = runnerd.queue(show, gate.step, labels=["grid"])
     await runnerd.until(gate.reached)
     (handle,) = grid.jobs()
+    grid("qmod", "-sj", handle)  # it warns of a suspension with a signal, which must end nothing
     status, _, errors = await runnerd.command("shell", handle)
     assert status == 255 and "no way into a running job of Grid Engine" in errors
+    grid("qmod", "-usj", handle)
 
     await runnerd.stop()
     module = packages / "runnerd_gridengine/__init__.py"

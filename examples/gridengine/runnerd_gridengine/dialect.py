@@ -12,9 +12,11 @@ from runnerd_gridengine.settings import Options
 PREFIX = "rd-"  # of each job's name, which must not start with a digit
 REFUSED = re.compile(r"rejected|unknown resource|invalid option|no suitable queues|Unknown option")
 TOO_MANY_JOBS = 25  # an exit status of qsub
-# Grid Engine ends a job with SIGKILL. With -notify it first sends SIGUSR2 to all of the job's
-# processes. This turns that into the SIGTERM on which the agent ends its job and cleans up.
+# Grid Engine ends a job with SIGKILL. With -notify it first sends SIGUSR2 to the job's process
+# group. This turns that into the SIGTERM on which the agent ends its job and cleans up. SIGUSR1
+# warns of a suspension, which the job must survive.
 WARN_AGENT = """
+trap '' USR1
 trap 'kill -TERM $!' USR2
 (trap '' USR2; trap - INT QUIT; exec "$@") &
 wait $! || wait $!
