@@ -181,7 +181,7 @@ class OpenSource(World):
         )
         deed, user = choose(deeds.split()), choose(["maintainer"] * 3 + ["stranger"])
         self.note(deed.upper(), f"pull request {pull.number}, {user}")
-        earlier = choose(pull.runs)
+        earlier, head = choose(pull.runs), pull.commit
         if deed in ("push", "force"):
             self._push_to(pull, new=True, actor=choose([pull.owner] * 3 + ["helper"]))
         elif deed == "back" and pull.is_indexed:  # only the list of its runs can show that
@@ -204,7 +204,7 @@ class OpenSource(World):
             self._loop.create_task(self.core.contributors.approve(str(earlier.id), revoke=False))
         elif deed == "rerun" and earlier.status == "completed":
             self.github.rerun(earlier, earlier.jobs, by_daemon=False)
-        if deed in ("force", "back"):
+        if deed in ("force", "back") and pull.commit != head:  # or else nothing was pushed
             for review in pull.reviews:
                 review.shown_commit = pull.commit
 
