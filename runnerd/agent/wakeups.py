@@ -21,6 +21,11 @@ class Wakeups:
         signal.signal(signal.SIGCHLD, lambda *_: None)  # so that a child's exit wakes us too
         for signum in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             signal.signal(signum, self._on_signal)
+        # A scheduler's launcher may have made us ignore these. A job's steps would inherit that,
+        # and their shells could not trap them. A handler is not inherited.
+        for signum in (signal.SIGUSR1, signal.SIGUSR2):
+            if signal.getsignal(signum) == signal.SIG_IGN:
+                signal.signal(signum, lambda *_: None)
 
     def wait(self, descriptors: List[int], timeout: float) -> bool:
         """Sleep until the mailbox changes, a signal comes or one of `descriptors` can be read.

@@ -176,7 +176,7 @@ def _problems_in(model: type[Config], error: ErrorDetails) -> list[str]:
     if kind in ("union_tag_not_found", "union_tag_invalid"):
         known, given = [*registry.TYPES, *registry.installed_plugins()], str(context.get("tag", ""))
         *others, last = (f'"{name}"' for name in known)
-        hint = suggest(given, known)
+        hint = suggest(given.lower(), known)
         if given and not hint:
             hint = "; for another scheduler, install its plug-in where runnerd is installed"
         return [f"needs type = {', '.join(others)} or {last}{hint}"]

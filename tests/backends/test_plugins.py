@@ -146,6 +146,7 @@ async def test_plugin_gets_its_own_type_and_table(install, pool, queue):
         ({"flavor": "a"}, {}, "backends.hpc.flavor: unknown key; did you mean flavour?"),
         ({"type": "toi"}, {}, 'or "toy"; did you mean toy?'),
         ({"type": "lsf"}, {}, "install its plug-in"),
+        ({"type": "HTCONDOR"}, {}, "did you mean htcondor?"),
     ],
 )
 def test_mistakes_in_its_config_are_named_like_any_other(install, backend, pool, problem):

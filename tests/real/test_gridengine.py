@@ -60,7 +60,8 @@ async def test_jobs_run_on_it_and_outlive_a_time_in_which_it_is_broken(
         pools={"grid": pool, "also": pool | {"labels": "also"}, "box": LOCAL_POOL},
     )
     show = 'echo "slots=$NSLOTS job=$JOB_ID gpus=[$CUDA_VISIBLE_DEVICES]"'
-    first = runnerd.queue(show, gate.step, labels=["grid"])
+    ignores_no_signal = 'test -z "$(trap -p INT QUIT USR1 USR2)"'
+    first = runnerd.queue(show, ignores_no_signal, gate.step, labels=["grid"])
     await runnerd.until(gate.reached)
     (handle,) = grid.jobs()
     grid("qmod", "-sj", handle)  # it warns of a suspension with a signal, which must end nothing

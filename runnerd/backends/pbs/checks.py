@@ -7,7 +7,7 @@ shows, and only `check --launch` meets the site's own hooks.
 from collections.abc import AsyncIterator, Iterator
 
 from runnerd.backends.batch.backend import perform
-from runnerd.backends.checks import COMMAND_TIMEOUT, BackendChecks, has_program, machine_name
+from runnerd.backends.checks import COMMAND_TIMEOUT, BackendChecks, has_program
 from runnerd.backends.pbs import commands, dialect
 from runnerd.backends.pbs.site import Site, amount, group
 from runnerd.config.fields import suggest
@@ -31,11 +31,8 @@ class Checks(BackendChecks):
     """Tests that PBS's commands are there, and that each pool's request fits."""
 
     async def check_machine(self, host: str) -> AsyncIterator[Finding]:
-        absent = [name for name in _PROGRAMS if not await has_program(self.machines[host], name)]
-        if absent:
-            text = f"{machine_name(self.settings.targets[host])} has no {', '.join(absent)}"
-            fix = "put PBS's commands on PATH in the prologue, or set ssh to a login node"
-            yield failure(f"backends.{self.name}.prologue", text, fix, "scheduler-missing")
+        if missing := await self.missing_programs(host, _PROGRAMS):
+            yield missing
 
     async def check_pool_on(self, pool_name: str, host: str) -> AsyncIterator[Finding]:
         machine, pool = self.machines[host], self.config.pools[pool_name]

@@ -5,7 +5,13 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from runnerd.backends.interviews import Hardware, TimeLimit, ask_for_gpus
+from runnerd.backends.interviews import (
+    ANY_GPU_TYPE,
+    Hardware,
+    TimeLimit,
+    ask_for_gpu_type,
+    ask_for_gpus,
+)
 from runnerd.backends.pbs.site import Node, Site, listings
 from runnerd.backends.shells import Shell
 from runnerd.config.pbs.options import PbsOptions
@@ -125,11 +131,11 @@ class PbsCluster:
         nodes = self.site.possible_nodes(queue, {"ngpus": "1"})
         listed = (node.resources.get(_GPU_TYPE, "").split(",") for node in nodes)
         types = sorted({name for names in listed for name in names if name})
-        parse = one_of([*types, "any"]) if self.site.nodes else _parse_gpu_type
-        question = f"GPU type ({', '.join(types)} or any)"
-        is_obvious = len(types) < 2 or questions.flags.gpus == 0
-        chosen = questions.answer("gpu_type", question, [*types, "any"][0], parse, is_obvious)
-        return {} if chosen == "any" else {_GPU_TYPE: chosen}
+        parse = one_of([*types, ANY_GPU_TYPE]) if self.site.nodes else _parse_gpu_type
+        question = f"GPU type ({', '.join(types)} or {ANY_GPU_TYPE})"
+        default = next(iter(types), "")
+        chosen = ask_for_gpu_type(questions, question, default, parse, obvious=len(types) < 2)
+        return {_GPU_TYPE: chosen} if chosen else {}
 
 
 def _ask_for_share(questions: Questions, nodes: list[Node], gpus: int) -> dict[str, Any]:
