@@ -21,6 +21,9 @@ log = structlog.get_logger()
 _START_TIMEOUT = 120  # login scripts can be very slow
 _LONGEST_WAIT = 60.0
 _STABLE_AFTER = 60.0  # a link that lasted this long is reconnected after only a second
+# The relay gives each call a thread, and perhaps some files. With too many of either, it would fail
+# the calls of a large burst, and blame its filesystem.
+_CALLS_AT_ONCE = 100
 _MAX_VALUES = 500_000  # in one frame
 _STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?')
 
@@ -54,6 +57,7 @@ class Link:
         self._on_event = on_event
         self._channel: Channel | None = None
         self._tried = asyncio.Event()
+        self._calling = asyncio.Semaphore(_CALLS_AT_ONCE)
         self._ids = itertools.count()
         self._calls: dict[int, asyncio.Future[Any]] = {}
 
@@ -79,12 +83,13 @@ class Link:
 
     async def call(self, op: str, deadline: float, /, **args: Any) -> Any:
         """Have the relay do `op`, and return the result if it comes within `deadline` seconds."""
-        channel = await self.connected()
+        await self.connected()  # the first attempt has a deadline of its own
         number = next(self._ids)
-        answer = self._calls[number] = asyncio.get_running_loop().create_future()
         try:
-            channel.write(messages.frame({"id": number, "op": op, "args": args}))
-            async with asyncio.timeout(deadline):
+            async with asyncio.timeout(deadline), self._calling:
+                channel = await self.connected()  # it may have changed during the wait for a turn
+                answer = self._calls[number] = asyncio.get_running_loop().create_future()
+                channel.write(messages.frame({"id": number, "op": op, "args": args}))
                 return await answer
         except TimeoutError:
             raise LinkError(
@@ -95,7 +100,7 @@ class Link:
         except OSError as error:
             raise LinkError(f"cannot use {self.name}: {error}") from None
         finally:
-            del self._calls[number]
+            self._calls.pop(number, None)
 
     async def _serve(self) -> None:
         """Start the relay, and handle its frames until the connection ends with a LinkError."""
