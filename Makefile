@@ -1,7 +1,7 @@
 PYTHON ?= python3
 TESTBED ?= /opt/runnerd-testbed
 # More than a small machine has cores, as the tests often wait.
-WORKERS ?= 6
+WORKERS ?= 8
 VENV := .venv
 BIN := $(VENV)/bin
 RUNNER := $(wildcard $(TESTBED)/runner/lib/actions-runner)
