@@ -32,6 +32,6 @@ def counted(count: int, noun: str) -> str:
     return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
 
 
-def seconds_of(moment: str | None) -> float | None:
+def seconds_of(moment: str) -> float:
     """Return a time in ISO 8601, as a status has it, in seconds since the epoch."""
-    return datetime.fromisoformat(moment).timestamp() if moment else None
+    return datetime.fromisoformat(moment).timestamp()

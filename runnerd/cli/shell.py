@@ -45,7 +45,7 @@ def shell(
 
     try:
         where, runner = _find(state_dir_of(config), job)
-    except (LookupError, TypeError, AttributeError, ValueError):
+    except control.BAD_FIELD:
         fail("no daemon answers, and its last snapshot is damaged; start one", _FAILED)
     settings = load_config(config)
     if not settings.has((where.backend, where.host)):
@@ -73,7 +73,7 @@ def _find(state_dir: Path, name: str) -> "tuple[Whereabouts, str]":
     from runnerd.model import Shape
     from runnerd.reports import live_search
 
-    answer = control.ask(state_dir, "status") or control.read_snapshot(state_dir)
+    answer = control.status(state_dir)
     if answer is None or not answer.keys() >= {"allocations", "runners"}:
         no_daemon_has_run(state_dir)
     status = cast("Status", answer)

@@ -5,7 +5,6 @@ import json
 import math
 import sys
 import time
-from datetime import datetime
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -14,7 +13,7 @@ import typer
 
 from runnerd.cli.common import ConfigOption, fail, no_daemon_has_run, state_dir_of
 from runnerd.daemon.sockets import control
-from runnerd.text import printable
+from runnerd.text import printable, seconds_of
 
 if TYPE_CHECKING:
     from runnerd.reports.usage import Recorded, UsageRow
@@ -154,7 +153,7 @@ def _read(state_dir: Path, since: float | None, until: float) -> "tuple[Recorded
 def _known_until(state_dir: Path) -> float:
     """Return the present time or, if no daemon answers, the time of the last snapshot."""
     if not control.ask(state_dir, "status") and (snapshot := control.read_snapshot(state_dir)):
-        return datetime.fromisoformat(snapshot["time"]).timestamp() + 1  # it has whole seconds
+        return seconds_of(snapshot["time"]) + 1  # it has whole seconds
     return time.time()
 
 

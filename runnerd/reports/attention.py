@@ -6,12 +6,11 @@ that another entry already quotes is not listed again.
 
 from collections import Counter
 from collections.abc import Iterator
-from datetime import datetime
 
 from runnerd.reports import installed_code
 from runnerd.reports.problems import ProblemCode
 from runnerd.reports.status_types import Concern, HostStatus, PoolStatus, Status, StatusReport
-from runnerd.text import counted, span
+from runnerd.text import counted, seconds_of, span
 
 _MAX_STUCK_REASONS = 5
 _FRESH_SNAPSHOT = 180.0  # seconds; a running daemon saves one every minute
@@ -46,7 +45,7 @@ def missing_daemon(snapshot: Status, here: str, now: float, patience: float) -> 
     A daemon on another login node never answers, so it is judged by the age of its snapshot.
     `patience` is for how many seconds there may be no daemon, as between two runs from cron.
     """
-    host, age = snapshot["host"], now - datetime.fromisoformat(snapshot["time"]).timestamp()
+    host, age = snapshot["host"], now - seconds_of(snapshot["time"])
     if abs(age) < max(patience, 0 if host == here else _FRESH_SNAPSHOT):
         return []
     text = (

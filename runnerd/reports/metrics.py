@@ -6,7 +6,6 @@ The gauges are read off a status at each scrape. The counters go up as records c
 import time
 from collections import Counter as Tally
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from datetime import datetime
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
@@ -17,6 +16,7 @@ from prometheus_client.registry import Collector
 from runnerd.model import Allocation, AllocationState, Fault, JobState, Runner, RunnerState
 from runnerd.planner.obstacles import PoolState
 from runnerd.reports.status_types import AllocationStatus, RunnerStatus, Status
+from runnerd.text import seconds_of
 
 CONTENT_TYPE = CONTENT_TYPE_PLAIN_0_0_4
 _WAIT_BUCKETS = (1, 5, 15, 60, 300, 900, 3600, 4 * 3600, 12 * 3600)
@@ -100,7 +100,7 @@ def _job_gauges(status: Status) -> Iterator[GaugeMetricFamily]:
     queued = [job for job in jobs if job["state"] == JobState.QUEUED]
     stuck = sum(job["needs_attention"] for job in queued)
     yield _gauge("jobs_stuck", "Queued jobs that no pool serves, or that are overdue", {(): stuck})
-    ages = (time.time() - _seconds(job["created_at"]) for job in queued if job["created_at"])
+    ages = (time.time() - seconds_of(job["created_at"]) for job in queued if job["created_at"])
     longest = max(ages, default=0)
     yield _gauge("longest_wait_seconds", "The age of the oldest queued job", {(): longest})
 
@@ -142,7 +142,7 @@ def _github_gauges(status: Status) -> Iterator[GaugeMetricFamily]:
     token = status.get("token")
     soon = {(): bool(token and token["expires_soon"])}
     yield _gauge("token_expires_soon", "Whether status warns of the GitHub token's expiry", soon)
-    moment = {(): _seconds(token["expires_at"])} if token else {}
+    moment = {(): seconds_of(token["expires_at"])} if token else {}
     yield _gauge("token_expiry_timestamp_seconds", "When the GitHub token expires", moment)
 
 
@@ -152,7 +152,3 @@ def _gauge(name: str, text: str, values: Mapping[Any, float], *labels: str) -> G
     for label_values, value in values.items():
         gauge.add_metric(label_values, value)
     return gauge
-
-
-def _seconds(moment: str) -> float:
-    return datetime.fromisoformat(moment).timestamp()

@@ -35,7 +35,7 @@ def parse(text: str) -> Address:
     """Read the value of --listen. Raises BadAddress."""
     match = re.fullmatch(r"(?:(\S*):)?([0-9]{1,5})", text.strip())
     if not match or int(match[2]) > 65535:
-        raise BadAddress(f"--listen: {text} is no address", fix=_FORMS)
+        raise BadAddress(f"--listen: {text} is not an address", fix=_FORMS)
     host = (match[1] or "localhost").strip("[]").lower()
     if not is_loopback(host):
         raise BadAddress(

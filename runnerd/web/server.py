@@ -153,9 +153,11 @@ class Dashboard:
 def stop_signal() -> asyncio.Event:
     """Return an event that Ctrl-C, SIGTERM or the end of the terminal sets."""
     stop = asyncio.Event()
-    for signum in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(signum) is not signal.SIG_IGN or signum != signal.SIGHUP:  # nohup
-            asyncio.get_running_loop().add_signal_handler(signum, stop.set)
+    signals = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # nohup ignores it
+        signals.append(signal.SIGHUP)
+    for signum in signals:
+        asyncio.get_running_loop().add_signal_handler(signum, stop.set)
     return stop
 
 

@@ -2,7 +2,6 @@
 
 import time
 from collections import Counter
-from datetime import datetime
 
 from runnerd.cli.render.page import Page, Row
 from runnerd.reports import attention
@@ -18,7 +17,7 @@ from runnerd.reports.status_types import (
     Status,
     StatusReport,
 )
-from runnerd.text import counted, span
+from runnerd.text import counted, seconds_of, span
 
 MAX_ROWS = 12
 _MAX_ENDED = 3
@@ -63,7 +62,7 @@ def _add_warnings(page: Page, status: StatusReport) -> None:
 
 
 def _concern_text(concern: Concern) -> str:
-    retry_in = _seconds(concern["retry_at"]) - time.time() if concern["retry_at"] else 0
+    retry_in = seconds_of(concern["retry_at"]) - time.time() if concern["retry_at"] else 0
     if retry_in > 0:
         return f"{concern['text']} (next try in {span(retry_in)})"
     return concern["text"]
@@ -198,13 +197,9 @@ def _add_ended(page: Page, status: Status) -> None:
     page.table(("ENDED", "AGO"), rows)
 
 
-def _seconds(moment: str) -> float:
-    return datetime.fromisoformat(moment).timestamp()
-
-
 def _age(moment: str | None) -> str:
-    return span(time.time() - _seconds(moment)) if moment else "-"
+    return span(time.time() - seconds_of(moment)) if moment else "-"
 
 
 def _local_time(moment: str, form: str = "%Y-%m-%d %H:%M") -> str:
-    return time.strftime(form, time.localtime(_seconds(moment)))
+    return time.strftime(form, time.localtime(seconds_of(moment)))

@@ -21,7 +21,7 @@ class PastJob(NamedTuple):
 
 @dataclass(frozen=True)
 class History:
-    """It never changes, so a page can read it in one thread while another makes its successor."""
+    """The records at one moment. It is frozen, so pages can read it while the next is made."""
 
     live_allocations: Mapping[str, Allocation] = field(default_factory=dict)  # by name
     live_runners: Sequence[Runner] = ()

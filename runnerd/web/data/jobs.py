@@ -88,6 +88,7 @@ def of_runner(runner: Runner) -> JobRow:
 
 def of_status(job: JobStatus, awaited: AllocationStatus | None) -> JobRow:
     """Return the row of a job that no runner's record knows of yet."""
+    expected_start = awaited["expected_start"] if awaited else None
     return JobRow(
         key=str(job["id"]),
         name=job["name"],
@@ -96,13 +97,13 @@ def of_status(job: JobStatus, awaited: AllocationStatus | None) -> JobRow:
         run_id=job["run_id"],
         workflow=job.get("workflow") or "",
         actor=job.get("actor") or "",
-        queued_at=seconds_of(job["created_at"]),
+        queued_at=seconds_of(job["created_at"]) if job["created_at"] else None,
         pool=awaited["pool"] if awaited else "",
         allocation=awaited["name"] if awaited else "",
         runner=job["runner"] or "",
         reason=job["reason"],
         labels=tuple(job["labels"]),
-        expected_start=seconds_of(awaited["expected_start"]) if awaited else None,
+        expected_start=seconds_of(expected_start) if expected_start else None,
         needs_attention=job["needs_attention"],
         awaits_approval=job.get("reason_code") in ABOUT_APPROVAL,
     )

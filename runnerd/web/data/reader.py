@@ -23,7 +23,7 @@ _READ_ANYWAY = 15.0
 
 
 class Reader:
-    """`spent` adds up the seconds that it has waited for the daemon and for state_dir."""
+    """Reads one state directory. `spent` is how many seconds its reads have taken."""
 
     def __init__(self, state_dir: Path) -> None:
         self.spent = 0.0

@@ -30,7 +30,7 @@ class View:
     @cached_property
     def now(self) -> float:
         """The time of the status. Ages count up to this, so they stand still in an old snapshot."""
-        return (seconds_of(self.status["time"]) if self.status else None) or 0.0
+        return seconds_of(self.status["time"]) if self.status else 0.0
 
     @cached_property
     def allocations(self) -> Mapping[str, AllocationStatus]:

@@ -86,7 +86,7 @@ def _about_allocation(view: View, name: str, runner: str = "") -> dict[str, Any]
 def _log_line(line: Line, allocation: str) -> LogLine:
     try:
         time = seconds_of(line.time)
-    except ValueError:  # a job's output may only look like a time
+    except ValueError:  # the line has no time, or a job printed something that looks like one
         time = None
     source = "allocation" if line.source == allocation else "runner"
     return LogLine(time, source, line.text[:_LONGEST_LINE])

@@ -58,7 +58,7 @@ def pauses(status: StatusReport) -> dict[tuple[str, str], PauseStatus]:
 
 
 def machines(view: View, status: StatusReport) -> list[Machine]:
-    """Return the hosts, and the nodes and VMs that allocations are on. Those in trouble lead."""
+    """Return the hosts, and the nodes and VMs that allocations are on. Any not ready come first."""
     uses = _uses(view)
     unleased = defaultdict(list)  # by backend and machine: allocations that no GPU's cell shows
     hosts = {(host["backend"], host["name"]): host for host in status["hosts"]}

@@ -5,7 +5,7 @@ from runnerd.model.run_references import Reference
 from runnerd.reports.status_types import StatusReport
 from runnerd.web.data.jobs import ENDED, RUNNING, WAITING, JobRow
 from runnerd.web.data.view import View
-from runnerd.web.pages.page import Page, Query, choice, part_of, text
+from runnerd.web.pages.page import Page, Query, choice, part_of, pools_to_offer, text
 
 _JOBS_ON_A_PAGE = 50
 _STATES = (WAITING, RUNNING, ENDED, "succeeded", "failed", "cancelled", "interrupted")
@@ -29,12 +29,11 @@ def job_list(view: View, status: StatusReport, query: Query) -> Page:
         rows = [row for row in rows if row.state not in (WAITING, RUNNING)]
     elif state:
         rows = [row for row in rows if row.state == state]
-    pools = [one["name"] for one in status["pools"]]
     values = {
         "jobs": part_of(rows, query, _JOBS_ON_A_PAGE),
         "filters": {"q": search, "state": state, "pool": pool},
         "states": _STATES,
-        "pools": list(dict.fromkeys(filter(None, [*pools, pool]))),
+        "pools": pools_to_offer(status, pool),
     }
     return Page("jobs.html", values)
 

@@ -5,6 +5,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from runnerd.config.fields import suggest
 from runnerd.model.errors import RunnerdError
+from runnerd.reports.status_types import Status
 
 T = TypeVar("T")
 
@@ -39,8 +40,14 @@ def choice(query: Query, key: str, choices: Collection[str], default: str = "") 
     value = text(query, key)
     if value and value not in choices:
         hint = suggest(value, choices) or f"; choose from: {', '.join(choices)}"
-        raise BadRequest(f"{value} is no {key}{hint}")
+        raise BadRequest(f"{key} cannot be {value}{hint}")
     return value or default
+
+
+def pools_to_offer(status: Status, chosen: str) -> list[str]:
+    """Return the choices of a filter by pool. The chosen one may have left the config."""
+    names = [*(pool["name"] for pool in status["pools"]), chosen]
+    return list(dict.fromkeys(filter(None, names)))
 
 
 class Part(NamedTuple, Generic[T]):
@@ -57,7 +64,7 @@ def part_of(items: Sequence[T], query: Query, size: int) -> Part[T]:
     """Return the part that the query asks for. Past the end, that is the last, as lists shrink."""
     asked = text(query, "page") or "1"
     if not asked.isdecimal() or not int(asked):
-        raise BadRequest(f"{asked} is no page", fix="give a number from 1")
+        raise BadRequest(f"{asked} is not a page number", fix="give a number from 1")
     last_number = max(-(-len(items) // size), 1)
     number = min(int(asked), last_number)
     start = (number - 1) * size

@@ -1,13 +1,13 @@
 """The timeline: a bar for each allocation, with its queued, idle and busy time."""
 
-import time
 from itertools import takewhile
 from typing import NamedTuple
 
 from runnerd.reports.status_types import StatusReport
 from runnerd.web.data.lives import Life
 from runnerd.web.data.view import View
-from runnerd.web.pages.page import Page, Query, choice, part_of, text
+from runnerd.web.pages.page import Page, Query, choice, part_of, pools_to_offer, text
+from runnerd.web.rendering import local_time
 
 _HOUR, _DAY = 3600, 86400
 _PERIODS = {"10m": 600, "1h": _HOUR, "6h": 6 * _HOUR, "24h": _DAY, "7d": 7 * _DAY}
@@ -49,7 +49,7 @@ def timeline(view: View, status: StatusReport, query: Query) -> Page:
         "filters": {"period": period, "pool": pool, "order": order},
         "periods": list(_PERIODS),
         "orders": _ORDERS,
-        "pools": list(dict.fromkeys(filter(None, [*(p["name"] for p in status["pools"]), pool]))),
+        "pools": pools_to_offer(status, pool),
     }
     return Page("timeline.html", values)
 
@@ -78,4 +78,4 @@ def _visible(stretch: Stretch) -> Stretch:
 
 
 def _tick(moment: float, length: float) -> str:
-    return time.strftime("%a %H:%M" if length >= _DAY else "%H:%M", time.localtime(moment))
+    return local_time(moment, "%a %H:%M" if length >= _DAY else "%H:%M")
