@@ -13,6 +13,7 @@ from tests.harness import LOCAL_POOL
 from tests.terminal import Terminal
 from tests.testbed import engines, images, parts
 from tests.testbed.gpu_tools import NvidiaSmi
+from tests.testbed.slow_docker import SlowDocker
 
 DEBUGGING = {"hold_failed_allocation": "1h", "keep_failed_workspace": "1h", "rerun_preempted": 1}
 BUILD = "echo built >made.txt; echo core >${TMPDIR:-/tmp}/core; echo STAGE=two >>$GITHUB_ENV"
@@ -29,6 +30,12 @@ def image(registry, tmp_path_factory):
     root = images.build_sandbox(tmp_path_factory.mktemp("shell"), more="stty")
     (root / "tmp/.of-image").write_text("")
     return root, registry.push_oci(root, "shell").removeprefix("docker://")
+
+
+@pytest.fixture
+async def slow_docker():
+    async with SlowDocker(engines.docker()) as front:
+        yield front
 
 
 async def run(runnerd, name, script, stdin=b""):
@@ -61,11 +68,13 @@ async def held(runnerd, job):
     )
 
 
-async def use_as_a_person_would(terminal):
-    terminal.type("stty size; echo $((6 * 7))$PWD\n")
+async def use_as_a_person_would(terminal, after_resize=lambda: None):
+    terminal.type("stty size\n")
     await terminal.shows("24 200")
-    await terminal.shows("/solver/solver")
     terminal.resize(30, 100)
+    terminal.type("echo $PWD\n")
+    await terminal.shows("/solver/solver")
+    after_resize()
     terminal.type("until [ \"$(stty size)\" = '30 100' ]; do sleep 0.1; done; echo re''sized\n")
     await terminal.shows("resized")
     terminal.type("bash -c \"echo sl''eeping; exec sleep 601\"\n")
@@ -172,19 +181,19 @@ async def start_on_host(runnerd, real_runner, prologue, backend=(), **pool):
 
 
 async def test_job_on_an_ssh_host_in_docker_is_entered_held_and_cancelled(
-    runnerd, box, real_runner, image, tmp_path
+    slow_docker, runnerd, box, real_runner, image, tmp_path
 ):
     docker = engines.docker()
     container = {"engine": "docker", "image": image[1], "args": ["--network=host"]}
     ssh = {"hosts": ["box"], "ssh_config": box.config}
-    prologue = docker.prologue(tmp_path / "bin")
+    prologue = f"{docker.prologue(tmp_path / 'bin')} DOCKER_HOST={slow_docker.host}"
     expected = await start_on_host(runnerd, real_runner, prologue, ssh, container=container)
     job = runnerd.queue(BUILD, f"{HANG}; false")
     await hanging(runnerd, job)
 
     async with Terminal(runnerd, "shell", str(job.id)) as terminal:
         await terminal.shows("in the job's container")
-        await use_as_a_person_would(terminal)
+        await use_as_a_person_would(terminal, after_resize=slow_docker.answer_resizes)
         terminal.type("bash -c \"echo sl''eeping; exec sleep 602\"\n")
         await terminal.shows("sleeping")
     await runnerd.until(lambda: "sleep 602" not in docker("top", job.runner.name))

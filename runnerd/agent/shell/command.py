@@ -24,6 +24,7 @@ _HANG_UP_GRACE = 1  # from SIGHUP to SIGKILL
 # What the command left running may go on printing after its exit. These two limit that.
 _LAST_WAIT = 1
 _LAST_BYTES = 4 << 20  # more than its pipes can hold
+_REPEAT_RESIZE_FOR = 30  # how long an engine's client may take to start
 
 
 class Command:
@@ -31,6 +32,8 @@ class Command:
 
     def __init__(self, entrance: Entrance, terminal: Optional[Terminal]) -> None:
         self._has_terminal = terminal is not None
+        self._is_engine_client = entrance.is_engine_client
+        self._repeat_resize_until = 0.0
         self._unwritten = b""
         if terminal is None:
             (stdin, ours), (out, stdout), (err, stderr) = os.pipe(), os.pipe(), os.pipe()
@@ -42,7 +45,7 @@ class Command:
         self._input: Optional[int] = ours
         os.set_blocking(ours, False)
         if terminal:
-            self.resize([terminal.rows, terminal.columns])
+            _set_size(ours, [terminal.rows, terminal.columns])
         self._process = subprocess.Popen(
             list(map(commands.utf8, entrance.argv)),
             stdin=stdin,
@@ -71,7 +74,15 @@ class Command:
 
     def resize(self, size: List[int]) -> None:
         if self._has_terminal and self._input is not None:
-            fcntl.ioctl(self._input, termios.TIOCSWINSZ, struct.pack("4H", *size, 0, 0))
+            _set_size(self._input, size)
+            self._repeat_resize_until = time.monotonic() + _REPEAT_RESIZE_FOR
+
+    def repeat_resize(self) -> None:
+        """Tell an engine's client of a recent resize again. Call this every few seconds."""
+        # Docker's client misses a resize that comes while it is still passing on the first size.
+        # A size that has not changed disturbs no program in the container.
+        if self._is_engine_client and time.monotonic() < self._repeat_resize_until:
+            processes.send(-self._process.pid, signal.SIGWINCH)
 
     def inputs(self) -> List[int]:
         """Return the descriptor to wait on before `write`, if there is something to write."""
@@ -131,3 +142,7 @@ class Command:
             processes.send(-self._process.pid, signal.SIGHUP)
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._process.wait(_HANG_UP_GRACE)
+
+
+def _set_size(terminal: int, size: List[int]) -> None:
+    fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", *size, 0, 0))

@@ -60,6 +60,7 @@ class Entrance(NamedTuple):
     tidy: Callable[[], object] = lambda: None  # ends what killing our own processes does not
     drops_privileges: bool = False  # it must not gain any by setuid, just as the job cannot
     is_container_running: Optional[Callable[[], bool]] = None  # if it enters the job's own
+    is_engine_client: bool = False  # Docker or Podman gives the command a terminal of its own
 
 
 class Entrances:
@@ -124,6 +125,7 @@ class Entrances:
             self._docker_environment(),
             "in a second container like the job's",
             lambda: self._engine([engine, "rm", "--force", *at_once, twin]),
+            is_engine_client=True,
         )
 
     def _docker_exec(self, engine: str, container: str, shell: str) -> Entrance:
@@ -136,6 +138,7 @@ class Entrances:
             "in the job's container",
             lambda: self._engine(kill),
             is_container_running=lambda: self._is_running(engine, container),
+            is_engine_client=True,
         )
 
     def _is_running(self, engine: str, container: str) -> bool:

@@ -77,6 +77,7 @@ class _Session:
             if time.monotonic() >= next_check:
                 next_check = time.monotonic() + _CHECK_INTERVAL
                 is_gone = self._is_job_gone()
+                command.repeat_resize()
             if is_gone or self._is_signalled:
                 raise errors.NodeError(_JOB_ENDED, code="job-ended")
             readable, writable, _ = select.select(
