@@ -29,6 +29,7 @@ POOLS = {
 def config(limits=None, **pools):
     backends = {
         "hpc": {"type": "slurm", "ssh": "login", **(limits or {})},
+        "other": {"type": "slurm", "ssh": "login2"},
         "gpu": {"type": "hosts", "hosts": ["dgx"]},
         "lab": {"type": "hosts", "hosts": [{"ssh": h, "slots": 1} for h in ("one", "two")]},
     }

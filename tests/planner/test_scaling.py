@@ -13,6 +13,7 @@ from runnerd.model import (
     Deregister,
     Fault,
     Presence,
+    Queue,
     Register,
     Release,
     Request,
@@ -155,6 +156,22 @@ class TestSpill:
 
     def actions(self, *things):
         return decide(job(), *things, pools=self.pools, now=NOW + 600).actions
+
+    @pytest.mark.parametrize(
+        ("first", "unsurveyed", "code"),
+        [(GPU, {("hpc", "")}, "connecting"), (GPU | {"backend": "gpu"}, set(), "gpus-unknown")],
+    )
+    def test_new_daemon_looks_at_the_first_pool_before_it_asks_the_next(
+        self, first, unsurveyed, code
+    ):
+        pools = config(first=first, second=GPU | {"backend": "other"})
+        started = {"queues": {A: Queue(NOW, watched_since=NOW)}, "unsurveyed": unsurveyed}
+        waiting = decide(job(), job(2), pools=pools, **started)
+        assert (waiting.actions, waiting.wake_at) == ([], NOW + 30)
+        assert waiting.reason_codes == {1: code, 2: code}
+        down = {"unreachable": dict.fromkeys([("hpc", ""), ("gpu", "dgx")], "no route")}
+        for facts in (down, {"now": NOW + 30}):
+            assert decide(job(), pools=pools, **started, **facts).actions == [Request("second")]
 
     def test_next_pool_is_asked_too_after_spill_after(self):
         early = decide(job(), self.slow, pools=self.pools)

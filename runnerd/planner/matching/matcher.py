@@ -4,7 +4,15 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sized
 from typing import Any
 
-from runnerd.model import Allocation, AllocationState, Deregister, Job, RunnerState, scope_key
+from runnerd.model import (
+    Allocation,
+    AllocationState,
+    Deregister,
+    Job,
+    Request,
+    RunnerState,
+    scope_key,
+)
 from runnerd.planner import deadlines
 from runnerd.planner.draft import Draft
 from runnerd.planner.matching import larger, warm_pools
@@ -30,6 +38,8 @@ _CAUSED_BY_SIZE = (
     ReasonCode.LARGER_THAN_MAX_GPUS,
     ReasonCode.HOST_TOO_SMALL,
 )
+_NOT_SEEN_YET = (ReasonCode.CONNECTING, ReasonCode.GPUS_UNKNOWN)
+_FIRST_LOOK_TIMEOUT = 30.0  # seconds from the daemon's start
 
 
 class Matcher:
@@ -195,19 +205,33 @@ class Matcher:
             blocked: list[Obstacle] = []  # one for each route that was tried
             for route in group.routes:
                 answer = self._capacity.reserve(route)
-                if isinstance(answer, Obstacle):
-                    blocked.append(answer)
-                    continue
-                if answer is not None:
-                    self._draft.plan.actions.append(answer)
-                text = f"pool {route.pool} is requesting an allocation"
-                self._reasons[job.id] = Reason(ReasonCode.REQUESTING, text)
-                break
-            else:
-                self._wait_for_room(job, group, blocked)
+                if not isinstance(answer, Obstacle):
+                    self._note_request(job, route, answer)
+                    break
+                blocked.append(answer)
+                if len(blocked) == len(group.routes) or self._awaits_first_look(route, answer):
+                    self._wait_for_room(job, group, blocked)
+                    break
+
+    def _awaits_first_look(self, route: Route, obstacle: Obstacle) -> bool:
+        """Return whether a new daemon has yet to see the pool's machines, and soon will have.
+
+        Without this wait, the pool that connects first would get the job, whatever it costs.
+        """
+        queue = self._snapshot.queues.get(route.scope)
+        if queue is None or obstacle.reason.code not in _NOT_SEEN_YET:
+            return False
+        return not self._draft.has_come(queue.watched_since + _FIRST_LOOK_TIMEOUT)
+
+    def _note_request(self, job: Job, route: Route, request: Request | None) -> None:
+        """`request` is None if it has to wait for the answer to an earlier one."""
+        if request is not None:
+            self._draft.plan.actions.append(request)
+        text = f"pool {route.pool} is requesting an allocation"
+        self._reasons[job.id] = Reason(ReasonCode.REQUESTING, text)
 
     def _wait_for_room(self, job: Job, group: JobGroup, obstacles: list[Obstacle]) -> None:
-        """Give its reason to a job that has an obstacle on every route, and try to make room."""
+        """Give its reason to a job that has met only obstacles, and try to make room."""
         reason = self._reasons[job.id] = reason_for_all(obstacles)
         for route, obstacle in zip(group.routes, obstacles):  # noqa: B905
             if obstacle.is_in_the_way and self._surplus.make_room(job, route, obstacle):
