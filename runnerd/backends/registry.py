@@ -5,6 +5,7 @@ must start fast, so it imports a backend's modules only when they are asked for.
 plug-ins, which are not even looked for while a config names only the types in `TYPES`.
 """
 
+import contextlib
 import importlib
 import pkgutil
 from dataclasses import dataclass
@@ -88,14 +89,24 @@ PLUGINS: "dict[str, Loaded]" = {}
 
 def installed_plugins(with_ignored: bool = False) -> "dict[str, list[EntryPoint]]":
     """Return the plug-ins' entry points by name, and import none. A name in TYPES is ignored."""
-    from importlib import metadata
-
-    importlib.invalidate_caches()  # a package may have been installed since the daemon started
     found: dict[str, list[EntryPoint]] = {}
-    for entry_point in metadata.entry_points(group=ENTRY_POINT_GROUP):
+    for entry_point in _entry_points():
         if with_ignored or entry_point.name not in TYPES:
             found.setdefault(entry_point.name, []).append(entry_point)
     return dict(sorted(found.items()))
+
+
+def _entry_points() -> "list[EntryPoint]":
+    """Read each package by itself, as one damaged file would make `metadata.entry_points` raise."""
+    from importlib import metadata
+
+    importlib.invalidate_caches()  # a package may have been installed since the daemon started
+    by_package: dict[str, metadata.EntryPoints] = {}
+    for package in metadata.distributions():
+        with contextlib.suppress(OSError, ValueError, TypeError):
+            if offered := package.entry_points.select(group=ENTRY_POINT_GROUP):
+                by_package.setdefault(package.name, offered)  # the first on the path is imported
+    return [entry_point for offered in by_package.values() for entry_point in offered]
 
 
 def load_plugin(name: str) -> "Loaded | None":

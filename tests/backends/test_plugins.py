@@ -266,6 +266,22 @@ def test_built_in_type_wins_over_a_plugin_of_its_name(install):
     assert ["toys 1.2" in error.problem for error in loading.ignored()] == [True]
 
 
+@pytest.mark.parametrize("content", [b"[console_scripts]\nno equals sign\n", b"\xff\xfe"])
+def test_damaged_entry_points_of_another_package_hide_no_plugin(install, tmp_path, content):
+    install()
+    (tmp_path / "other-1.0.dist-info").mkdir()
+    (tmp_path / "other-1.0.dist-info/entry_points.txt").write_bytes(content)
+    assert load().backends["hpc"].traits.name == "Toy"
+    assert list(loading.ignored()) == []
+
+
+def test_plugin_that_is_on_the_path_twice_is_one_plugin(install, tmp_path, monkeypatch):
+    install()
+    (tmp_path / "again").symlink_to(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path / "again")
+    assert load().backends["hpc"].traits.name == "Toy"
+
+
 # A plug-in that fails later
 
 
