@@ -2,7 +2,6 @@
 
 import time
 from collections import Counter
-from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
@@ -231,10 +230,8 @@ def _fail_as_unknown(state_dir: Path, name: str, runners: "list[Runner]") -> NoR
 
 
 def _render(allocation: str, line: "Line") -> str:
-    try:
-        local_time = f"{datetime.fromisoformat(line.time).astimezone():%m-%d %H:%M:%S}"
-    except ValueError:
-        local_time = " " * 14
+    seconds = line.seconds
+    local_time = "" if seconds is None else time.strftime("%m-%d %H:%M:%S", time.localtime(seconds))
     runner_number = line.source.removeprefix(allocation).lstrip(".")
     source = f"runner {runner_number}" if runner_number else "allocation"
-    return printable(f"{local_time}  {source:<10}  {line.text}")
+    return printable(f"{local_time:<14}  {source:<10}  {line.text}")

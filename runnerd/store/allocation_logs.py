@@ -17,7 +17,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from runnerd.text import printable
+from runnerd.text import printable, seconds_of
 
 KEPT_FOR = 30 * 86400
 MAX_FILES = 2000  # a home directory's quota counts files too
@@ -31,6 +31,14 @@ class Line(NamedTuple):
     text: str
     code: str = ""  # a LogEvent; empty for what an agent, a runner or the scheduler printed
     value: str = ""  # what the code is about: the new state, the job's id, the backend's id
+
+    @property
+    def seconds(self) -> float | None:
+        """Its time since the epoch. None if it has none, or only something that looks like one."""
+        try:
+            return seconds_of(self.time)
+        except ValueError:
+            return None
 
 
 def stamp(moment: float) -> str:

@@ -139,6 +139,16 @@ async def test_logs_find_an_allocation_whose_short_name_looks_like_an_id(runnerd
     assert "its output" in await out(runnerd, "logs", "01234567")
 
 
+async def test_logs_show_a_line_whatever_time_it_seems_to_start_with(runnerd):
+    runnerd.configure()
+    runnerd.env["TZ"] = "JST-9"
+    dates = ("9999-12-31", "0001-01-01", "2026-13-45")
+    (runnerd.state_dir / "logs").mkdir(parents=True)
+    lines = (f"{date}T23:59:59.000Z ci.box.a7b12010 printed\n" for date in dates)
+    (runnerd.state_dir / "logs/ci.box.a7b12010.log").write_text("".join(lines))
+    assert (await out(runnerd, "logs", "a7b12010")).count("printed") == 3
+
+
 async def test_usage_adds_up_with_the_daemon_running_or_not(runnerd, gate):
     await with_a_gpu(runnerd, "-box")
     job = runnerd.queue(gate.step, "sleep 0.5")

@@ -7,7 +7,7 @@ from runnerd.model import HISTORY, Allocation
 from runnerd.reports import log_search
 from runnerd.reports.status_types import StatusReport
 from runnerd.store.allocation_logs import Line
-from runnerd.text import seconds_of, span
+from runnerd.text import span
 from runnerd.web.data import jobs
 from runnerd.web.data.jobs import RUNNING, JobRow
 from runnerd.web.data.view import View
@@ -84,12 +84,8 @@ def _about_allocation(view: View, name: str, runner: str = "") -> dict[str, Any]
 
 
 def _log_line(line: Line, allocation: str) -> LogLine:
-    try:
-        time = seconds_of(line.time)
-    except ValueError:  # the line has no time, or a job printed something that looks like one
-        time = None
     source = "allocation" if line.source == allocation else "runner"
-    return LogLine(time, source, line.text[:_LONGEST_LINE])
+    return LogLine(line.seconds, source, line.text[:_LONGEST_LINE])
 
 
 def _steps(row: JobRow, allocation: Allocation | None) -> Iterator[Step]:
