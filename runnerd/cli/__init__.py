@@ -14,6 +14,7 @@ from collections.abc import Callable, Sequence
 from typing import Annotated
 
 import typer
+from typer.core import TyperCommand
 
 from runnerd import __version__
 from runnerd.cli import (
@@ -45,9 +46,11 @@ app = typer.Typer(
 )
 
 
-def _add_command(command: Callable[..., None], examples: Sequence[str]) -> None:
+def _add_command(
+    command: Callable[..., None], examples: Sequence[str], parser: type[TyperCommand] | None = None
+) -> None:
     lines = "".join(f"\n  {example}" for example in examples)
-    app.command(epilog=f"\b\nExamples:{lines}")(command)  # \b keeps the lines apart
+    app.command(cls=parser, epilog=f"\b\nExamples:{lines}")(command)  # \b keeps the lines apart
 
 
 _add_command(init.init, init.EXAMPLES)
@@ -61,7 +64,7 @@ _add_command(usage.usage, usage.EXAMPLES)
 _add_command(pause.pause, pause.PAUSE_EXAMPLES)
 _add_command(pause.resume, pause.RESUME_EXAMPLES)
 _add_command(cancel.cancel, cancel.EXAMPLES)
-_add_command(shell.shell, shell.EXAMPLES)
+_add_command(shell.shell, shell.EXAMPLES, shell.Parser)
 _add_command(approve.approve, approve.EXAMPLES)
 _add_command(reload.reload, reload.EXAMPLES)
 _add_command(cleanup.cleanup, cleanup.EXAMPLES)

@@ -1,12 +1,14 @@
 """`runnerd shell`: a terminal, or one command, where a job runs."""
 
+import itertools
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, cast
+from typing import TYPE_CHECKING, Annotated, Any, cast
 
 import typer
+from typer.core import TyperCommand
 
-from runnerd.cli.common import ConfigOption, fail, load_config, no_daemon_has_run, state_dir_of
+from runnerd.cli.common import ConfigOption, config_path, fail, no_daemon_has_run, state_dir_of
 from runnerd.daemon.sockets import control
 from runnerd.text import printable
 
@@ -21,6 +23,20 @@ EXAMPLES = (
 _FAILED = 255  # as with ssh, so that it differs from the usual statuses of a command
 
 
+class Parser(TyperCommand):
+    """Leaves all that follows the first word of COMMAND to that command, even without a --."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        positions = [
+            position
+            for position, (before, word) in enumerate(itertools.pairwise(["", *args]))
+            if not word.startswith("-") and before not in ("-c", "--config")
+        ]
+        if len(positions) > 1 and "--" not in args[: positions[1]]:
+            args = [*args[: positions[1]], "--", *args[positions[1] :]]
+        return super().parse_args(ctx, args)
+
+
 def shell(
     job: Annotated[
         str,
@@ -31,7 +47,7 @@ def shell(
     ],
     command: Annotated[
         list[str] | None,
-        typer.Argument(metavar="COMMAND", help="After --, what to run there in place of a shell."),
+        typer.Argument(metavar="COMMAND", help="What to run there in place of a shell."),
     ] = None,
     config: ConfigOption = None,
 ) -> None:
@@ -39,6 +55,7 @@ def shell(
     import asyncio
 
     from runnerd import backends
+    from runnerd.config.without_secrets import load_without_secrets
     from runnerd.daemon.logging import log_setup
     from runnerd.link.shell import Shell
     from runnerd.model.errors import RunnerdError
@@ -47,7 +64,7 @@ def shell(
         where, runner = _find(state_dir_of(config), job)
     except control.BAD_FIELD:
         fail("no daemon answers, and its last snapshot is damaged; start one", _FAILED)
-    settings = load_config(config)
+    settings = load_without_secrets(config_path(config), for_login=True)
     if not settings.has((where.backend, where.host)):
         fail(f"the machine of {where.allocation} is no longer in the config; put it back", 2)
 

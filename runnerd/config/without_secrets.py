@@ -1,4 +1,4 @@
-"""Loading a config without reading any secret, for commands that connect to nothing."""
+"""Loading a config without reading any secret, for commands that do not call GitHub."""
 
 import contextlib
 import os
@@ -15,10 +15,15 @@ from runnerd.config.settings import Config
 _APP_KEYS = ("app_id", "private_key_file")
 
 
-def load_without_secrets(path: Path) -> Config:
-    """Return the config with placeholders for its credentials. Its secret files need not exist."""
+def load_without_secrets(path: Path, for_login: bool = False) -> Config:
+    """Return the config with placeholders for its credentials. Its secret files need not exist.
+
+    With `for_login`, the backends keep the files that it takes to reach their machines.
+    """
     values = read_toml(path)
     _replace_secrets(values)
+    if not for_login:
+        _drop_backends_files(values)
     with _no_app_in_environment():
         return build_from_file(values, path)
 
@@ -32,6 +37,9 @@ def _replace_secrets(values: dict[str, Any]) -> None:
         webhook["secret"] = "-"
     if isinstance(notify := values.get("notify"), dict) and notify.pop("urls_file", None):
         notify["urls"] = "placeholder://"
+
+
+def _drop_backends_files(values: dict[str, Any]) -> None:
     backends = values.get("backends")
     for table in backends.values() if isinstance(backends, dict) else ():
         if isinstance(table, dict):
