@@ -228,7 +228,8 @@ async def test_failed_job_stays_as_it_was_until_its_hold_ends_without_a_daemon(
     expected = await start_on_host(
         runnerd, real_runner, prologue, backend, job_containers=containers if engine else None
     )
-    job = runnerd.queue(BUILD, "RUNNER_TRACKING_ID= setsid -f sleep 603 >&- 2>&-", f"{HANG}; false")
+    failing = Step(f"{HANG}; false", env={"LD_LIBRARY_PATH": "/opt/solver"})
+    job = runnerd.queue(BUILD, "RUNNER_TRACKING_ID= setsid -f sleep 603 >&- 2>&-", failing)
     job.container = {"image": "ci"} if engine else None
     (await hanging(runnerd, job)).with_name("go").touch()
     await held(runnerd, job)
@@ -237,8 +238,9 @@ async def test_failed_job_stays_as_it_was_until_its_hold_ends_without_a_daemon(
 
     in_place = {"docker": HAS_TMP_OF_IMAGE, "apptainer": IN_IMAGE, None: ":"}[engine]
     script = f"{in_place}; grep -qaP '^sleep.603' /proc/[0-9]*/cmdline; {LOOK}"
-    status, stdout, stderr = await run(runnerd, job.id, script)
-    assert (status, stdout, stderr) == (0, expected, "")
+    status, stdout, stderr = await run(runnerd, job.id, f"{script}; echo $LD_LIBRARY_PATH >&2")
+    driver = ":/.singularity.d/libs" if engine == "apptainer" else ""
+    assert (status, stdout, stderr) == (0, expected, f"/opt/solver{driver}\n")
     async with Terminal(runnerd, "shell", str(job.id)) as terminal:
         terminal.type("echo in''side\n")
         await terminal.shows("inside")

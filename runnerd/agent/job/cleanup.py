@@ -67,8 +67,7 @@ def after_runner(
     except OSError as error:
         leftovers.append("its containers cannot be removed: {}".format(error))
 
-    with contextlib.suppress(OSError):  # the relay tries again, and reports it
-        scheduler.cancel_submissions(mailbox.submissions_path(setting.runner))
+    try_to_cancel_submissions(setting, mailbox)
     have_tasks_ended = True
     if may_have_launched:
         with contextlib.suppress(OSError):  # they end with the allocation at the latest
@@ -109,6 +108,13 @@ def _run_after_hook(setting: messages.Setting, mailbox: Mailbox) -> str:
         with contextlib.suppress(OSError):
             os.unlink(marker)
     return failure
+
+
+def try_to_cancel_submissions(setting: messages.Setting, mailbox: Mailbox) -> None:
+    """Cancel the batch jobs that are on record for a runner's job."""
+    scheduler = schedulers.for_spec(setting.spec)
+    with contextlib.suppress(OSError):  # the relay tries again, and reports it
+        scheduler.cancel_submissions(mailbox.submissions_path(setting.runner))
 
 
 def cancel_submissions(mailbox: Mailbox) -> None:

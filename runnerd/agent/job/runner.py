@@ -344,10 +344,7 @@ class Runner:
         self.retired = code == 0 and bool(result) and not self._terminated
         self.reason = self.reason or self._explain_exit(code)
         if self._should_hold():
-            self.hold = self._spec.hold_failed_allocation
-            self.deadline = time.monotonic() + self.hold
-            if not notes.read_step(self._setting):  # a step in a container has noted itself
-                notes.write_step(self._setting, notes.Step(self._log.step_variables))
+            self._begin_hold()
         else:
             self._clean_up()
 
@@ -363,6 +360,14 @@ class Runner:
         is_wanted = self._has_failed_job and self._spec.hold_failed_allocation > 0
         # A job that failed because a node died must count as lost, which `await_loss` sees to.
         return is_wanted and not self._interrupted and other_nodes.all_answer(self._setting)
+
+    def _begin_hold(self) -> None:
+        self.hold = self._spec.hold_failed_allocation
+        self.deadline = time.monotonic() + self.hold
+        if not notes.read_step(self._setting):  # a step in a container has noted itself
+            notes.write_step(self._setting, notes.Step(self._log.step_variables))
+        # These are paid for apart from this allocation, and the hold is not meant for them.
+        cleanup.try_to_cancel_submissions(self._setting, self._mailbox)
 
     def _clean_up(self) -> None:
         """End and remove all that the runner has left, and note whether another may follow."""

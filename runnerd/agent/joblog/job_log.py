@@ -20,7 +20,7 @@ from ..system import commands, processes
 from . import memory, step_pipes
 from .completed_hook import CompletedHook, Workspace
 from .gpu_use import GpuMeter
-from .job_processes import JobProcesses, variables_if_in_job
+from .job_processes import JobProcesses, merge_variables, variables_if_in_job
 from .wording import Usage, Wording
 
 # Times are in seconds.
@@ -32,7 +32,6 @@ _QUICK_LOOK = 0.02  # while waiting for a step to begin or to end
 _REMAKE_TIMEOUT = 2  # for a step that cannot be held to make the workspace anew by itself
 _START_TIMEOUT = 1  # for the thread to find the job, before its first step
 _SIGNAL_GRACE = 0.05  # after a step's end, in case it got a signal just before the agent
-_MAX_STEP_VARIABLES = 1 << 20  # characters, so that a job cannot fill the agent's memory
 _ENDING_TIMEOUT = 2  # for a step to write into, if the job is between two
 # After an ending, so that the worker sees its own signal before the step's end. Otherwise it could
 # start an `if: always()` step.
@@ -264,9 +263,7 @@ class _Follower:
         if self._spec.hold_failed_allocation:
             for pid in self._job.steps():
                 latest = variables_if_in_job(pid, self._setting)
-                merged = {**self.step_variables, **latest}
-                size = sum(len(name) + len(value) for name, value in merged.items())
-                self.step_variables = merged if size <= _MAX_STEP_VARIABLES else latest
+                self.step_variables = merge_variables(self.step_variables, latest)
 
     def _see_step_off(self, held: step_pipes.HeldStep) -> None:
         """Let a step go that has closed its stdout, unless the whole job is being ended."""

@@ -12,6 +12,7 @@ from .. import messages
 from ..system import files, processes
 from ..system.mounts import RUNNER_DIRECTORY
 
+_MAX_VARIABLES = 1 << 20  # characters, so that a job cannot fill the agent's memory
 _WORKER = b"Runner.Worker"  # the part of GitHub's runner that starts the steps and reads them
 # A step can have thousands of processes. One that passes on its output, like tee, starts early.
 _LARGEST_FAMILY = 10
@@ -108,6 +109,13 @@ def variables_if_in_job(pid: int, setting: messages.Setting) -> Dict[str, str]:
         if os.path.samestat(os.fstat(directory), os.stat(control)):
             return processes.variables(pid)
     return {}
+
+
+def merge_variables(earlier: Dict[str, str], latest: Dict[str, str]) -> Dict[str, str]:
+    """Return the variables of both steps or, if those are too large, only the latest step's."""
+    merged = {**earlier, **latest}
+    size = sum(len(name) + len(value) for name, value in merged.items())
+    return merged if size <= _MAX_VARIABLES else latest
 
 
 def _read(pid: int, name: str) -> bytes:

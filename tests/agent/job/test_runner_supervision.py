@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -31,6 +32,7 @@ REFUSED = "Runner connect error: Connection refused (github.example:443)"
 CANNOT_CONNECT = f'say "{REFUSED}. Retrying until reconnected."'
 TAKE_JOB = 'say "Listening for Jobs"; say "Running job: test"; hook'
 SUCCEED = 'say "Job test completed with result: Succeeded"'
+FAIL = 'say "Job test completed with result: Failed"'
 
 
 def encoded(value):
@@ -299,20 +301,44 @@ def test_after_hook_runs_though_a_purge_came_just_before_the_jobs_end(agent, tmp
 # A failed job's hold
 
 
-def test_held_job_has_its_result_reported_and_no_shell_enters_once_its_clean_up_begins(agent):
-    def first_answer_of_a_shell():
-        argv = [sys.executable, "-c", SESSION, agent.mailbox.path]
-        request = messages.frame({"command": ["true"], "terminal": None})
-        printed = subprocess.run(argv, input=request, capture_output=True, check=True).stdout
-        return next(filter(None, map(messages.unframe, printed.splitlines())))
+def first_answer_of_a_shell(agent):
+    argv = [sys.executable, "-c", SESSION, agent.mailbox.path]
+    request = messages.frame({"command": ["true"], "terminal": None})
+    printed = subprocess.run(argv, input=request, capture_output=True, check=True).stdout
+    return next(filter(None, map(messages.unframe, printed.splitlines())))
 
+
+def test_held_job_has_its_result_reported_and_no_shell_enters_once_its_clean_up_begins(agent):
     in_hook = agent.directory / "in-hook"
-    script = f'{TAKE_JOB}; say "Job test completed with result: Failed"'
     after = f"touch {in_hook}; sleep 600"
-    agent.start(script, hold_failed_allocation=900, after=after, hook_timeout=600)
+    agent.start(f"{TAKE_JOB}; {FAIL}", hold_failed_allocation=900, after=after, hook_timeout=600)
     report = agent.ended()
-    assert "entered" in first_answer_of_a_shell()
+    assert "entered" in first_answer_of_a_shell(agent)
     agent.order(messages.Leave("cancelled"))
     wait_for(in_hook.exists, "the after hook")
-    assert first_answer_of_a_shell() == {"error": "the job has ended"}
+    assert first_answer_of_a_shell(agent) == {"error": "the job has ended"}
     assert (report.hold, report.result) == (900, "failed")
+
+
+def test_no_shell_enters_a_slot_that_has_passed_to_another_job(agent):
+    agent.start(f"{TAKE_JOB}; {FAIL}", hold_failed_allocation=900)
+    agent.ended()
+    (setting,) = agent.mailbox.unfinished_settings()
+    (mark,) = Path(setting.slot).glob(f"*{setting.runner}")
+    mark.rename(str(mark).replace(setting.runner, "rd-other.box.2.1"))
+    assert first_answer_of_a_shell(agent) == {"error": "the job has ended"}
+
+
+def test_what_a_timed_out_job_submitted_is_cancelled_as_its_hold_begins(agent, monkeypatch):
+    cancelled = agent.directory / "cancelled"
+    (agent.directory / "scancel").write_text(f'#!/bin/sh\necho "$@" >{cancelled}\n')
+    (agent.directory / "scancel").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{agent.directory}:{os.environ['PATH']}")
+    agent.start(f"{TAKE_JOB}; sleep 600", hold_failed_allocation=900)
+    agent.until(lambda report: report.took_job)
+    record = Path(agent.mailbox.submissions_path(f"{agent.name}.1"))
+    record.mkdir(exist_ok=True)
+    (record / "output").write_text("Submitted batch job 12\n")
+    agent.skip(3601)
+    assert agent.ended().hold == 900
+    assert cancelled.read_text() == "--quiet 12\n"

@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 from runnerd.agent import messages
-from runnerd.agent.joblog.job_processes import variables_if_in_job
+from runnerd.agent.joblog.job_processes import merge_variables, variables_if_in_job
 from tests.agent.examples import SPEC
 from tests.testbed import parts
 
@@ -29,3 +29,9 @@ def test_only_a_process_that_has_the_runners_directory_gives_variables(tmp_path,
         if not process.stdout.readline():
             parts.unavailable("user namespaces are not allowed")
         assert variables_if_in_job(process.pid, setting) == (env if is_in_job else {})
+
+
+def test_steps_variables_add_up_only_to_a_mebibyte():
+    large = "x" * 600_000
+    assert merge_variables({"A": large, "B": "1"}, {"B": "2"}) == {"A": large, "B": "2"}
+    assert merge_variables({"A": large}, {"B": large}) == {"B": large}
