@@ -56,10 +56,8 @@ def qsub(submission: Submission, script: str, hosts: Sequence[str] = ()) -> list
     }
     place = ["scatter"] if shape.nodes > 1 else []
     if options.whole_nodes:
-        place = [
-            "scatter",
-            "exclhost",
-        ]  # "excl" gives only a part of a host that has several vnodes
+        # "excl" gives only a part of a host that has several vnodes.
+        place = ["scatter", "exclhost"]
     if place and not options.place:
         resources["place"] = ":".join(place)
 
