@@ -50,7 +50,8 @@ async def test_gpu_boxes_are_looked_at_over_ssh_and_then_run_a_job(runnerd, box,
     assert "box: 2 NVIDIA H200" in out and "runnerd reload" in out
     assert written(runnerd)["pools"]["box"] == before["pools"]["box"]
     assert written(runnerd)["pools"]["h200"]["max_runners"] == 4
-    assert set(Path("/tmp").glob("runnerd-init-*")) <= litter
+    new = set(Path("/tmp").glob("runnerd-init-*")) - litter  # some may be those of a parallel test
+    await runnerd.until(lambda: not any(path.exists() for path in new))
 
     assert (await runnerd.command("reload"))[0] == 0
     job = runnerd.queue(labels=["h200"])
