@@ -21,7 +21,7 @@ from tests.daemon.helpers import JSON_LOG, log_codes, with_runner
 from tests.harness import LOCAL_POOL, processes_of
 from tests.testbed.gpu_tools import NvidiaSmi
 
-SECRET = "hunter2hunter2"
+SECRET = f"hunter2-{os.getpid()}-hunter2"  # its own, as all processes are searched for it
 
 
 class Receiver:

@@ -202,7 +202,7 @@ async def test_job_spills_from_a_full_slurm(runnerd, condor, site, cluster, appt
         backends={"cluster": slurm, "condor": site.backend},
         pools={"first": site.pool | first, "second": site.pool},
     )
-    await runnerd.command("pause", "second")  # or it gets the job if its link is up sooner
+    await runnerd.command("pause", "second")  # on a slow machine, the first could count as down
     job = runnerd.queue()
     await runnerd.until(lambda: cluster.allocations(states="PENDING"))
     await runnerd.command("resume", "second")
