@@ -114,7 +114,9 @@ async def test_whole_host_job_starts_amid_small_ones_outlives_ssh_and_is_cleaned
     lab.boxes["dgx1"].drop_connections()
     await runnerd.until(lambda: "link is up again" in runnerd.log)
     await runnerd.until(lambda: runnerd.status("allocations")[0]["presence"] == "present")
-    assert (runnerd.states("runners"), job.status) == (["busy"], "in_progress")
+    # The record of a small job's runner stays until GitHub has said which job it ran.
+    states = [runner["state"] for runner in runnerd.status("runners") if runner["pool"] == "whole"]
+    assert (states, job.status) == (["busy"], "in_progress")
 
     runnerd.kill_allocations()
     runnerd.world.complete(job, "failure")

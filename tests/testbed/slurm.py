@@ -140,5 +140,5 @@ PartitionName=gpu Nodes=nvidia,amd Default=YES MaxTime=1-00:00:00 PriorityTier=1
 PartitionName=preempt Nodes=nvidia,amd MaxTime=1-00:00:00 PriorityTier=1 PreemptMode=REQUEUE
 PartitionName=cpu Nodes=plain MaxTime=1-00:00:00
 PartitionName=short Nodes=plain MaxTime=00:30:00
-PartitionName=maxmem Nodes=nvidia MaxTime=1-00:00:00 MaxMemPerCPU=2000
+PartitionName=maxmem Nodes=nvidia MaxTime=1-00:00:00 MaxMemPerCPU=2000 PriorityTier=10
 """)
