@@ -11,6 +11,7 @@ from tests.real.site import A100
 from tests.real.slurm.test_centre import MPI_PROGRAM
 from tests.testbed import parts
 from tests.testbed.centre import CUDA_HOME, NODES
+from tests.testbed.mpi import survives_init_crash
 
 # With -g and an absolute path, ccache hits only if the second build has the first one's paths.
 CHECK_OUT = """
@@ -49,6 +50,7 @@ def unconfined(site):
 
 
 @pytest.mark.parametrize("where", ["no container", "apptainer"])
+@survives_init_crash
 async def test_workflow_builds_tests_and_hands_its_build_tree_on(
     runnerd, centre, centre_site, tmp_path, where
 ):
@@ -83,7 +85,7 @@ async def test_workflow_builds_tests_and_hands_its_build_tree_on(
         ranks = "n1 of 4 n1 of 4 n2 of 4 n2 of 4"
         assert f"from the prologue: {CUDA_HOME} nvcc 12.4" in build.log
         assert "plain srun: n1 n1 n2 n2" in build.log
-        assert f" srun: {ranks}" in build.log
+        assert f" srun: {ranks}" in build.log, build.log
         assert f" mpirun: {ranks}" in build.log
         assert not any("runnerd-job" in centre.admin("ls /tmp", on=node) for node in NODES)
 

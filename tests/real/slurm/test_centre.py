@@ -3,6 +3,7 @@
 import pytest
 
 from tests.testbed.centre import CUDA_HOME
+from tests.testbed.mpi import survives_init_crash
 from tests.testbed.parts import wait_for
 
 MPI_PROGRAM = r"""
@@ -34,6 +35,7 @@ async def test_main_job_runs_in_apptainer_with_a_gpu_on_old_and_new_slurm(runner
     assert site.submitted("%a %T") == ["project_123 COMPLETED"]
 
 
+@survives_init_crash
 def test_batch_script_has_modules_and_mpi_across_nodes(centre):
     (centre.home / "ranks.c").write_text(MPI_PROGRAM)
     script = """
@@ -45,7 +47,9 @@ def test_batch_script_has_modules_and_mpi_across_nodes(centre):
     """
     ranks = ["n1 of 4", "n1 of 4", "n2 of 4", "n2 of 4"]
     output = centre.batch(script, "--nodes=2", "--ntasks-per-node=2")
-    assert output.splitlines() == [f"{CUDA_HOME} {CUDA_HOME}/include nvcc 12.4", *ranks, *ranks]
+    assert output.splitlines() == [f"{CUDA_HOME} {CUDA_HOME}/include nvcc 12.4", *ranks, *ranks], (
+        output
+    )
 
 
 def test_node_confines_a_jobs_devices_and_processes_and_has_its_own_tmp(centre):

@@ -10,6 +10,7 @@ from runnerd.standin.world import Step
 from tests.check.helpers import flat
 from tests.testbed import gpu_tools, parts
 from tests.testbed.centre import NODES
+from tests.testbed.mpi import survives_init_crash
 
 EXAMPLE = Path(__file__).parents[3] / "examples/mpi"
 RANKS = ["rank 0 of 4 on n1", "rank 1 of 4 on n1", "rank 2 of 4 on n2", "rank 3 of 4 on n2"]
@@ -57,6 +58,7 @@ srun bash -ec 'test -O "$TMPDIR" -a -f "$GITHUB_WORKSPACE/ranks"; touch "$TMPDIR
 """
 
 
+@survives_init_crash
 async def test_example_runs_on_two_nodes_without_a_container(runnerd, centre, site, tmp_path):
     unconfined(site)
     site.backend["scratch_dir"] = tmp_path / "a space"  # so that every node needs a link to it
@@ -118,6 +120,7 @@ flock --nonblock left.lock true || echo = the third runs
 """
 
 
+@survives_init_crash
 async def test_example_and_any_srun_run_on_two_nodes_in_the_jobs_image(
     runnerd, centre, site, tmp_path
 ):
