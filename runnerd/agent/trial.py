@@ -7,7 +7,6 @@ tries the runner's program, the GPUs, the disk and the network. No runner is reg
 import contextlib
 import os
 import select
-import shlex
 import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -139,7 +138,7 @@ def _script(setting: messages.Setting, order: messages.Trial, tasks: TaskLaunche
     with contextlib.suppress(connectivity.BadProxy):  # the request from the node reports that
         host, port = connectivity.first_hop(order.urls[0], setting.spec.env)
         tests.append(["connect", "connect", host, str(port)])  # last, as a firewall makes it hang
-    calls = "".join("try {}\n".format(" ".join(map(shlex.quote, test))) for test in tests)
+    calls = "".join("try {}\n".format(commands.shell_line(test)) for test in tests)
     return tasks.script + _FUNCTIONS + calls
 
 

@@ -61,9 +61,8 @@ class _Status:
     """The daemon's status, or else the last daemon's snapshot."""
 
     def __init__(self, state_dir: Path) -> None:
-        answer = control.ask(state_dir, "status")
-        self.is_live = answer is not None
-        self.fields: dict[str, Any] = answer or control.read_snapshot(state_dir) or {}
+        self.fields: dict[str, Any] = control.status(state_dir) or {"live": False}
+        self.is_live: bool = self.fields["live"]
         self.jobs = {str(job["id"]): job for job in self.fields.get("jobs", ())}
         self.allocations = [item["name"] for item in self.fields.get("allocations", ())]
 

@@ -4,7 +4,6 @@ Each shim runs a module of this package in a new process, with the path of the j
 """
 
 import os
-import shlex
 import shutil
 import signal
 import sys
@@ -12,7 +11,7 @@ from typing import Dict, List
 
 from .. import messages
 from ..gpus import vendors
-from ..system import files
+from ..system import commands, files
 from ..system.commands import own_module, utf8
 from .docker import docker_cli
 
@@ -99,7 +98,7 @@ def _write_shim(path: str, module: str, arguments: List[str]) -> None:
 
 def _write_script(path: str, argv: List[str]) -> None:
     # Debian's sh would drop a variable such as INPUT_GITHUB-TOKEN. -p ignores a step's BASH_ENV.
-    script = '#!/bin/bash -p\nexec {} "$@"\n'.format(" ".join(map(shlex.quote, argv)))
+    script = '#!/bin/bash -p\nexec {} "$@"\n'.format(commands.shell_line(argv))
     files.create(path, utf8(script))
     os.chmod(path, 0o700)
 

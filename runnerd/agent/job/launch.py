@@ -27,7 +27,7 @@ from ..gpus import lease
 from ..joblog import completed_hook
 from ..mailbox import Mailbox, path_of
 from ..nodes import other_nodes
-from ..system import files, processes
+from ..system import commands, files, processes
 from . import certificates, hooks, root, slots, temporary, trust_check, variables
 from .node_checks import SHARE_IT
 
@@ -221,17 +221,13 @@ def _runner_script(
     if spec.container.entrypoint:
         lines.append("IFS= read -r {0}; export {0}".format(order.token_variable))
         entry_point = runner_container.entry_point(spec.container)
-        lines.append("exec {} </dev/null".format(_quoted(entry_point)))
+        lines.append("exec {} </dev/null".format(commands.shell_line(entry_point)))
         return "\n".join(lines) + "\n"
     lines += [completed_hook.TURN_ON, "cd " + shlex.quote(inside + "/root")]
     if order.config_args:
         lines.append("IFS= read -r token")
         inputs = "ACTIONS_RUNNER_INPUT_TOKEN=$token RUNNER_ALLOW_RUNASROOT=1"
-        lines.append("{} ./config.sh {}".format(inputs, _quoted(order.config_args)))
+        lines.append("{} ./config.sh {}".format(inputs, commands.shell_line(order.config_args)))
     # Not run.sh, which hides failures, retries for ever and forwards no signals.
     lines.append("exec bin/Runner.Listener run </dev/null")
     return "\n".join(lines) + "\n"
-
-
-def _quoted(argv: List[str]) -> str:
-    return " ".join(map(shlex.quote, argv))

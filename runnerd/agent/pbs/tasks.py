@@ -71,16 +71,13 @@ def _script(directory: str, names: List[str], argv: List[str]) -> str:
         'mkdir "$PBS_NODENUM" 2>/dev/null || exit 0',
         'exec <stdin >"$PBS_NODENUM/stdout" 2>"$PBS_NODENUM/stderr"',
         "cd /",
-        "export {} 2>/dev/null".format(_quoted(variables)),  # a few are read-only in bash
-        "names=({})".format(_quoted(names)),
+        # A few are read-only in bash.
+        "export {} 2>/dev/null".format(commands.shell_line(variables)),
+        "names=({})".format(commands.shell_line(names)),
         "export {}=${{names[PBS_NODENUM]}}".format(_NODE_VARIABLE),
-        "exec " + _quoted(argv),
+        "exec " + commands.shell_line(argv),
     ]
     return "\n".join(lines) + "\n"
-
-
-def _quoted(words: List[str]) -> str:
-    return " ".join(map(shlex.quote, words))
 
 
 def _read(path: str) -> str:

@@ -99,7 +99,7 @@ class Entrances:
     def _script(self, exports: List[str], root: str) -> str:
         """Return the script that becomes the command. `root` is the runner's, as seen there."""
         places = filter(None, [self._step.directory, root + "/_work", root])
-        command = " ".join(map(shlex.quote, self._command)) or _ANY_SHELL
+        command = commands.shell_line(self._command) or _ANY_SHELL
         lines = ["unset " + _SCRIPT, "umask 022", *exports]
         lines.append(" || ".join("cd {} 2>/dev/null".format(shlex.quote(path)) for path in places))
         return "\n".join([*lines, "exec " + command]) + "\n"

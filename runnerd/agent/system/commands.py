@@ -3,6 +3,7 @@
 import os
 import select
 import selectors
+import shlex
 import signal
 import subprocess
 import sys
@@ -139,6 +140,11 @@ def complaint(argv: List[str], result: Result) -> str:
     if result.code in (None, NOT_EXECUTABLE, NOT_FOUND):
         return words
     return "{} exited with code {}: {}".format(os.path.basename(argv[0]), result.code, words)
+
+
+def shell_line(argv: List[str]) -> str:
+    """Return the words quoted for a shell. That is `shlex.join`, which Python 3.6 lacks."""
+    return " ".join(map(shlex.quote, argv))
 
 
 def utf8(text: str) -> bytes:

@@ -8,7 +8,7 @@ from runnerd.agent.pbs import batch_script, records
 from runnerd.agent.pbs.profile import PROFILE
 from runnerd.agent.pbs.records import Record
 from runnerd.agent.system.commands import NOT_FOUND, not_found
-from runnerd.backends.batch.dialect import Command, Dialect, Operation, Row, Submission
+from runnerd.backends.batch.dialect import BaseDialect, Command, Dialect, Operation, Row, Submission
 from runnerd.backends.pbs import commands, reasons, site
 from runnerd.backends.pbs.site import Site
 from runnerd.backends.protocol import BackendError, Rejected
@@ -23,9 +23,8 @@ _HAS_ENDED = re.compile(r"Unknown Job Id|Job has finished")
 _IS_ENDING = re.compile(r"invalid for state of job")
 
 
-class PbsDialect:
+class PbsDialect(BaseDialect):
     profile = PROFILE
-    launcher = ""
 
     def clusters_of(self, pool: Pool) -> Sequence[str]:
         return [pool.pbs.server]

@@ -247,7 +247,7 @@ def _script(command: Command, directory: str, inside: str) -> str:
         argv = [argv[0], "--require", inside + "/env.js", *argv[1:]]
     elif unexportable:
         argv = ["env", "--", *("{}={}".format(*pair) for pair in unexportable.items()), *argv]
-    lines.append("exec " + " ".join(map(shlex.quote, argv)))
+    lines.append("exec " + commands.shell_line(argv))
     return "\n".join(lines) + "\n"
 
 
