@@ -47,17 +47,6 @@ def test_only_slurms_own_code_and_the_registries_name_slurm():
     assert found == POOL_TABLE
 
 
-def test_only_htcondors_own_code_and_the_registries_name_htcondor():
-    allowed = (*REGISTRIES, *POOL_TABLE)
-    found = [
-        name
-        for name, tree in MODULES.items()
-        if "/htcondor/" not in name and name not in allowed
-        if any("condor" in word.lower() for word in words_in_code(tree))
-    ]
-    assert found == []
-
-
 @pytest.mark.parametrize(
     ("code", "names_slurm"),
     [
@@ -74,11 +63,19 @@ def test_search_for_slurm_sees_names_and_strings(code, names_slurm):
     assert bool(slurm_words(ast.parse(code))) == names_slurm
 
 
-def test_only_pbss_own_code_and_the_registries_name_pbs():
-    word = re.compile(r"pbs|(?<![a-z])(qsub|qstat|qselect|qdel)(?![a-z])", re.IGNORECASE)
-    naming = {name for name, tree in MODULES.items() if any(map(word.search, words_in_code(tree)))}
-    naming.discard("config/slurm/args.py")  # sbatch has --ignore-pbs
-    assert {name for name in naming if "/pbs/" not in name} == {*REGISTRIES, *POOL_TABLE}
+@pytest.mark.parametrize(
+    ("scheduler", "pattern", "also_in"),
+    [
+        ("htcondor", "condor", []),
+        # sbatch has the option --ignore-pbs.
+        ("pbs", r"pbs|(?<![a-z])(qsub|qstat|qselect|qdel)(?![a-z])", ["config/slurm/args.py"]),
+    ],
+)
+def test_only_its_own_code_and_the_registries_name_another_scheduler(scheduler, pattern, also_in):
+    word = re.compile(pattern, re.IGNORECASE)
+    others = {name: tree for name, tree in MODULES.items() if f"/{scheduler}/" not in name}
+    naming = {name for name, tree in others.items() if any(map(word.search, words_in_code(tree)))}
+    assert naming == {*REGISTRIES, *POOL_TABLE, *also_in}
 
 
 def questions_about_type(tree):

@@ -16,6 +16,7 @@ from runnerd.agent.job import cleanup, launch, runner_output
 from runnerd.agent.job.runner import Runner
 from runnerd.agent.mailbox import Mailbox
 from tests.agent.examples import NONE
+from tests.agent.test_schedulers import program
 from tests.harness import kill, processes_of
 from tests.scripted_runner import install
 from tests.testbed.parts import wait_for
@@ -331,8 +332,7 @@ def test_no_shell_enters_a_slot_that_has_passed_to_another_job(agent):
 
 def test_what_a_timed_out_job_submitted_is_cancelled_as_its_hold_begins(agent, monkeypatch):
     cancelled = agent.directory / "cancelled"
-    (agent.directory / "scancel").write_text(f'#!/bin/sh\necho "$@" >{cancelled}\n')
-    (agent.directory / "scancel").chmod(0o755)
+    program(agent.directory / "scancel", f'echo "$@" >{cancelled}')
     monkeypatch.setenv("PATH", f"{agent.directory}:{os.environ['PATH']}")
     agent.start(f"{TAKE_JOB}; sleep 600", hold_failed_allocation=900)
     agent.until(lambda report: report.took_job)
