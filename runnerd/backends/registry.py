@@ -97,12 +97,12 @@ def installed_plugins(with_ignored: bool = False) -> "dict[str, list[EntryPoint]
 
 
 def _entry_points() -> "list[EntryPoint]":
-    """Read each package by itself, as one damaged file would make `metadata.entry_points` raise."""
+    """Return our group's entry points, and skip any package whose file of them is damaged."""
     from importlib import metadata
 
     importlib.invalidate_caches()  # a package may have been installed since the daemon started
     by_package: dict[str, metadata.EntryPoints] = {}
-    for package in metadata.distributions():
+    for package in metadata.distributions():  # `metadata.entry_points` would fail as a whole
         with contextlib.suppress(OSError, ValueError, TypeError):
             if offered := package.entry_points.select(group=ENTRY_POINT_GROUP):
                 by_package.setdefault(package.name, offered)  # the first on the path is imported

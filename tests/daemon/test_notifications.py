@@ -21,7 +21,7 @@ from tests.daemon.helpers import JSON_LOG, log_codes, with_runner
 from tests.harness import LOCAL_POOL, processes_of
 from tests.testbed.gpu_tools import NvidiaSmi
 
-SECRET = f"hunter2-{os.getpid()}-hunter2"  # its own, as all processes are searched for it
+SECRET = f"hunter2-{os.getpid()}-hunter2"  # unique, as a test searches all processes for it
 
 
 class Receiver:

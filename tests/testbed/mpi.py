@@ -1,7 +1,7 @@
 """A second try for tests that meet a rare crash of Open MPI 5.0 under Slurm's PMIx.
 
-A rank crashes in MPI_Init if another's message reaches it there. Others see the same without
-runnerd, and know of no cure: https://github.com/open-mpi/ompi/issues/12495
+A rank crashes in MPI_Init if another rank's message reaches it there. Others have reported the same
+crash without runnerd: https://github.com/open-mpi/ompi/issues/12495
 """
 
 import pytest

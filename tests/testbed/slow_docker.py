@@ -1,6 +1,6 @@
 """The real Docker daemon, with the calls that resize a terminal held back.
 
-Docker's client listens for SIGWINCH only once the first is answered. A busy daemon is slow to.
+Docker's client starts to listen for SIGWINCH only after the daemon has answered its first resize.
 """
 
 import asyncio

@@ -24,7 +24,7 @@ wait $! || wait $!
 
 
 class GridEngine(plugin.BaseDialect):
-    # Grid Engine only counts GPUs. With no variable for them here, the agent chooses free ones.
+    # Grid Engine only counts GPUs and assigns none, so the agent chooses free ones.
     profile = plugin.SchedulerProfile(
         name="Grid Engine",
         node_variable="HOSTNAME",

@@ -366,7 +366,7 @@ class Runner:
         self.deadline = time.monotonic() + self.hold
         if not notes.read_step(self._setting):  # a step in a container has noted itself
             notes.write_step(self._setting, notes.Step(self._log.step_variables))
-        # These are paid for apart from this allocation, and the hold is not meant for them.
+        # Otherwise a timed-out job's own batch jobs would use hardware until the hold ends.
         cleanup.try_to_cancel_submissions(self._setting, self._mailbox)
 
     def _clean_up(self) -> None:

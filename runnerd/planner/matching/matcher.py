@@ -214,7 +214,7 @@ class Matcher:
                     break
 
     def _awaits_first_look(self, route: Route, obstacle: Obstacle) -> bool:
-        """Return whether a new daemon has yet to see the pool's machines, and soon will have.
+        """Return whether the job should wait while a new daemon connects to the pool's machines.
 
         Without this wait, the pool that connects first would get the job, whatever it costs.
         """
@@ -224,14 +224,14 @@ class Matcher:
         return not self._draft.has_come(queue.watched_since + _FIRST_LOOK_TIMEOUT)
 
     def _note_request(self, job: Job, route: Route, request: Request | None) -> None:
-        """`request` is None if it has to wait for the answer to an earlier one."""
+        """Plan the job's request. That is None if it must wait for an earlier one's answer."""
         if request is not None:
             self._draft.plan.actions.append(request)
         text = f"pool {route.pool} is requesting an allocation"
         self._reasons[job.id] = Reason(ReasonCode.REQUESTING, text)
 
     def _wait_for_room(self, job: Job, group: JobGroup, obstacles: list[Obstacle]) -> None:
-        """Give its reason to a job that has met only obstacles, and try to make room."""
+        """Say why the job waits, given the obstacle on each route tried, and try to make room."""
         reason = self._reasons[job.id] = reason_for_all(obstacles)
         for route, obstacle in zip(group.routes, obstacles):  # noqa: B905
             if obstacle.is_in_the_way and self._surplus.make_room(job, route, obstacle):

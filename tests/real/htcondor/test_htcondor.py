@@ -202,7 +202,8 @@ async def test_job_spills_from_a_full_slurm(runnerd, condor, site, cluster, appt
         backends={"cluster": slurm, "condor": site.backend},
         pools={"first": site.pool | first, "second": site.pool},
     )
-    await runnerd.command("pause", "second")  # on a slow machine, the first could count as down
+    # On a slow machine the first pool could count as unreachable, and the job would skip it.
+    await runnerd.command("pause", "second")
     job = runnerd.queue()
     await runnerd.until(lambda: cluster.allocations(states="PENDING"))
     await runnerd.command("resume", "second")
