@@ -20,10 +20,13 @@ async def test_thread_never_sees_a_new_attempt_with_half_of_its_jobs(github):
             time.sleep(0)
 
     watching = asyncio.create_task(asyncio.to_thread(watch))
-    while len(counts) < 200:
+    rounds = 0
+    while len(counts) < 200 or rounds < 50:
         for _ in range(20):
             world.rerun(run, run.jobs[1:])
-        await asyncio.sleep(0)
+        rounds += 1
+        # With sleep(0) this thread could take the GIL straight back, until a switch is forced.
+        await asyncio.sleep(0.001)
     done.set()
     await watching
     assert set(counts) == {3}
